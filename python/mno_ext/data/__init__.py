@@ -1,0 +1,7 @@
+"""Data in the grouped and rows layouts: the dataset, its files, splits and batches."""
+
+from mno_ext.data.dataset import Dataset, Samples
+from mno_ext.data.files import load_data, save_data
+from mno_ext.data.split import Split, split_data
+
+__all__ = ["Dataset", "Samples", "Split", "load_data", "save_data", "split_data"]
