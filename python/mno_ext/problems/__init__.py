@@ -1,0 +1,23 @@
+"""Random functions, hierarchical sampling of any operator, and the benchmark families."""
+
+from .box import Box
+from .families import FAMILIES, PDE_FAMILIES, generate
+from .functions import FunctionDistribution, Functions, GaussianField, Rescaled, Sines
+from .problem import Problem
+from .sampling import MAX_SAMPLES, MAX_VALUES, sample
+
+__all__ = [
+    "FAMILIES",
+    "MAX_SAMPLES",
+    "MAX_VALUES",
+    "PDE_FAMILIES",
+    "Box",
+    "FunctionDistribution",
+    "Functions",
+    "GaussianField",
+    "Problem",
+    "Rescaled",
+    "Sines",
+    "generate",
+    "sample",
+]
