@@ -23,6 +23,15 @@ class Samples(NamedTuple):
     y: Tensor | None  # (..., J) or (..., J, C)
     mask: Tensor | None  # (..., J)
 
+    def columns(self, name: str) -> Tensor:
+        """The values of one array that count, as (n, columns), for samples that are rows."""
+        values: Tensor = getattr(self, name)
+        if name == "y" and values.ndim == 2:
+            values = values[..., None]
+        if self.mask is not None and name in ("x", "y"):
+            return values[self.mask.any(0) if values.ndim == 2 else self.mask]
+        return values.flatten(0, -2)
+
 
 class Dataset:
     """Samples of a multiple operator map, from numpy arrays or tensors.
@@ -149,12 +158,11 @@ class Dataset:
         assert x is not None
         return Samples(alpha, rows(self.u), x, rows(self.y), rows(self.mask))
 
-    def chunks(self, samples: Tensor) -> Iterator[tuple[Tensor, Samples]]:
-        """`take` in pieces of bounded size, each with its sample numbers."""
+    def chunks(self, samples: Tensor, at_most: int = CHUNK_VALUES) -> Iterator[Samples]:
+        """`take` in pieces of bounded size, and of `at_most` samples."""
         per_point = (self.channels or 1) + (0 if self.shared_points else self.x_dim)
         per_sample = self.points * per_point + (self.alpha_dim or 0) + (self.u_dim or 0)
-        for piece in samples.split(max(1, CHUNK_VALUES // per_sample)):
-            yield piece, self.take(piece)
+        return map(self.take, samples.split(max(1, min(at_most, CHUNK_VALUES // per_sample))))
 
 
 def _as_columns(values: Tensor) -> Tensor:

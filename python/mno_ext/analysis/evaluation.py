@@ -1,0 +1,112 @@
+"""A model's errors on a dataset, in physical units."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
+from mno_ext.data import Dataset
+from mno_ext.models import OperatorModel
+
+Summary = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Errors |prediction - y|_2 / |y|_2 over each sample's points.
+
+    Where y is zero at all of them, that ratio is undefined: it is NaN in `errors`, and the
+    summaries leave it out. `rmse` covers those samples too.
+    """
+
+    samples: Tensor  # (S,) the sample numbers
+    errors: Tensor  # (S,) all channels together
+    channel_errors: Tensor  # (S, C)
+    channel_rmse: Tensor  # (C,)
+    cautions: Cautions
+
+    @property
+    def relative_l2(self) -> Summary:
+        """The mean, median, p95 and max over samples; None if y is zero everywhere."""
+        return _summary(self.errors)
+
+    @property
+    def rmse(self) -> float:
+        """The root of the mean, over samples, of each sample's mean squared error."""
+        return float(_norm(self.channel_rmse, 0)) / math.sqrt(len(self.channel_rmse))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the errors of single samples, ready for JSON."""
+
+        def section(errors: Tensor, rmse: float) -> dict[str, Any]:
+            zeros = int(errors.isnan().sum())
+            return {"relative_l2": _summary(errors), "rmse": rmse, "zero_targets": zeros}
+
+        return section(self.errors, self.rmse) | {
+            "channels": list(map(section, self.channel_errors.T, self.channel_rmse.tolist())),
+            "samples": len(self.samples),
+            "clipped_outputs": self.cautions.clipped,
+            "outside_training_range": self.cautions.outside,
+        }
+
+
+def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None) -> Evaluation:
+    """Compare the model with `data.y`, on all samples or on those with the given numbers.
+
+    Issues the same warnings as `predict`.
+    """
+    if data.y is None:
+        raise ValueError("array y is missing; evaluation needs it")
+    check_compatible(model, data)
+    counted = data.counted_samples()
+    samples = counted if samples is None else torch.as_tensor(samples)
+    if samples.ndim != 1 or len(samples) == 0 or not torch.isin(samples, counted).all():
+        raise ValueError(f"samples must be numbers below {len(data)}, of samples that have points")
+    if samples.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"samples must be integers, got {samples.dtype}")
+
+    cautions, pieces = Cautions(), []
+    for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
+        assert chunk.y is not None
+        y = chunk.y.double().reshape(predicted.shape)
+        points = torch.tensor(data.points)
+        if chunk.mask is not None:
+            y, points = y.masked_fill(~chunk.mask[..., None], 0), chunk.mask.sum(1, keepdim=True)
+        norms = torch.stack([_norm(predicted - y, 1), _norm(y, 1)])
+        pieces.append(norms / points.double().sqrt())
+    error, size = torch.cat(pieces, 1)  # (S, C) root mean squares
+    cautions.warn(model.clip)
+    return Evaluation(
+        samples=samples,
+        errors=_ratio(_norm(error, 1), _norm(size, 1)),
+        channel_errors=_ratio(error, size),
+        channel_rmse=_norm(error, 0) / math.sqrt(len(error)),
+        cautions=cautions,
+    )
+
+
+def _norm(values: Tensor, axis: int) -> Tensor:
+    """The 2-norm, without overflow or underflow in the squares."""
+    largest = values.abs().amax(axis, keepdim=True).clamp_min(torch.finfo(values.dtype).tiny)
+    return (values / largest).square_().sum(axis).sqrt() * largest.squeeze(axis)
+
+
+def _ratio(error: Tensor, size: Tensor) -> Tensor:
+    return (error / size).nan_to_num(nan=math.nan, posinf=math.nan)
+
+
+def _summary(errors: Tensor) -> Summary:
+    defined = errors[~errors.isnan()].numpy()
+    if len(defined) == 0:
+        return dict.fromkeys(("mean", "median", "p95", "max"))
+    median, p95, worst = np.quantile(defined, [0.5, 0.95, 1]).tolist()
+    return {
+        "mean": float((defined / len(defined)).sum()),
+        "median": median,
+        "p95": p95,
+        "max": worst,
+    }

@@ -1,0 +1,160 @@
+"""Predict a dataset in bounded memory, noting clipped outputs and unfamiliar inputs."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mno_ext.data import Dataset, Samples
+from mno_ext.data.npz import MAX_BYTES
+from mno_ext.models import Affine, OperatorModel
+
+# One call of the model takes at most this many samples, and runs the trunk on at most this many
+# points. Plain torch then needs some tens of MB.
+CALL_SAMPLES = 512
+CALL_POINTS = 1 << 14
+# Fresh draws from the training distribution overshoot its observed range a little, and a finer
+# grid has cell centres nearer the edge. Only values beyond this share of the range are reported.
+RANGE_MARGIN = {"alpha": 0.2, "u": 0.2, "x": 0.1}
+
+
+class PredictionWarning(UserWarning):
+    """Outputs were clipped, or inputs lie outside the training range."""
+
+
+@dataclass
+class Cautions:
+    """Counts over the samples predicted so far."""
+
+    samples: int = 0
+    outputs: int = 0
+    clipped: int = 0
+    outside: dict[str, int] = field(default_factory=dict)  # samples, by array name
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def warn(self, clip: float | None) -> None:
+        messages = [
+            f"{name} lies outside the training range in {count} of {self.samples} samples "
+            f"({self.examples[name]}); those predictions are extrapolated"
+            for name, count in self.outside.items()
+        ]
+        if self.clipped:
+            messages.append(f"{self.clipped} of {self.outputs} outputs were clipped to +-{clip:g}")
+        for message in messages:
+            warnings.warn(message, PredictionWarning, stacklevel=3)
+
+
+def check_compatible(model: OperatorModel, data: Dataset) -> None:
+    """Refuse data of other shapes than the model's, by name."""
+    for name in ("alpha", "u", "x"):
+        expected, values = getattr(model, f"{name}_dim"), getattr(data, name)
+        if values is None:
+            if expected is not None:
+                raise ValueError(f"array {name} is missing; the model needs (..., {expected})")
+        elif values.shape[-1] != expected:
+            needed = f"no {name}" if expected is None else f"(..., {expected})"
+            raise ValueError(f"{name} has shape {tuple(values.shape)}; the model takes {needed}")
+    if data.y is not None and (data.channels or 1) != (model.channels or 1):
+        raise ValueError(
+            f"y has shape {tuple(data.y.shape)}, with {data.channels or 1} channel(s); "
+            f"the model gives {model.channels or 1}"
+        )
+
+
+def predict(model: OperatorModel, data: Dataset) -> Tensor:
+    """The model's y for `data`, in the data's layout: float64, on the CPU, zero where masked.
+
+    Issues a `PredictionWarning` if outputs were clipped or inputs lie outside the training range.
+    """
+    check_compatible(model, data)
+    channels = model.channels if data.y is None else data.channels
+    shape = torch.Size([*data.sample_shape, data.points, *([channels] if channels else [])])
+    if 8 * shape.numel() > MAX_BYTES:
+        raise ValueError(f"y of shape {tuple(shape)} passes the limit of {MAX_BYTES >> 30} GiB")
+    y = torch.zeros(len(data), data.points, channels or 1, dtype=torch.float64)
+    cautions = Cautions()
+    for samples, _, predicted in predict_chunks(model, data, data.counted_samples(), cautions):
+        y[samples] = predicted
+    cautions.warn(model.clip)
+    return y.view(shape)
+
+
+def predict_chunks(
+    model: OperatorModel, data: Dataset, samples: Tensor, cautions: Cautions
+) -> Iterator[tuple[Tensor, Samples, Tensor]]:
+    """Yield sample numbers, those samples and their (B, J, C) predictions; update `cautions`."""
+    at_most = CALL_SAMPLES if data.shared_points else min(CALL_SAMPLES, CALL_POINTS // data.points)
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        done = 0
+        for chunk in data.chunks(samples, at_most):
+            y = _predict_chunk(model, chunk, cautions)
+            numbers = samples[done : done + len(y)]
+            done += len(y)
+            if not y.isfinite().all():
+                sample = int(numbers[y.isfinite().flatten(1).all(1).logical_not()][0])
+                raise ValueError(
+                    f"the prediction for sample {sample} is not finite; "
+                    "are its inputs in the units that the model was trained on?"
+                )
+            if model.scaling is not None:
+                for name in RANGE_MARGIN:
+                    _note_range(name, getattr(model.scaling, name), chunk, numbers, cautions)
+            yield numbers, chunk, y
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@torch.no_grad()
+def _predict_chunk(model: OperatorModel, chunk: Samples, cautions: Cautions) -> Tensor:
+    device = next(model.parameters()).device
+    # Given float64, the model scales and clips in float64, whatever its own dtype.
+    alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))
+    x = chunk.x.to(device, torch.float64)
+    pieces = []
+    for start in range(0, x.shape[-2], CALL_POINTS):
+        points = slice(start, start + CALL_POINTS)
+        mask = None if chunk.mask is None else chunk.mask[:, points].to(device)
+        pieces.append(model(alpha, u, x[..., points, :], mask=mask).cpu())
+    y = torch.atleast_3d(torch.cat(pieces, 1))
+
+    cautions.samples += len(y)
+    cautions.outputs += y.numel() if chunk.mask is None else int(chunk.mask.sum()) * y.shape[-1]
+    if model.clip is not None:
+        cautions.clipped += int((y.abs() >= model.clip).sum())
+    return y
+
+
+def _note_range(
+    name: str, trained: Affine | None, chunk: Samples, numbers: Tensor, cautions: Cautions
+) -> None:
+    if trained is None:
+        return
+    values, low, high = getattr(chunk, name), trained.low.cpu(), trained.high.cpu()
+    span = high - low
+    if name != "x" and (trained.scale == trained.scale[0]).all():
+        span = span.max()  # a sampled function, scaled as a whole
+    rounding = 1e-7 * high.abs() * (span <= 1e-15 * high.abs())  # a constant, stored as float32
+    margin = RANGE_MARGIN[name] * span + rounding
+    outside = (values < low - margin) | (values > high + margin)
+    if not outside.any():
+        return
+    if name == "x":
+        values, outside = (t.expand(len(numbers), -1, -1) for t in (values, outside))
+        outside = outside if chunk.mask is None else outside & chunk.mask[..., None]
+    rows = outside.flatten(1).any(1).nonzero()[:, 0]
+    if len(rows) == 0:
+        return
+    cautions.outside[name] = cautions.outside.get(name, 0) + len(rows)
+    place = outside[rows[0]].nonzero()[0].tolist()
+    column = place[-1]
+    low, high = (bound.expand(values.shape[-1])[column] for bound in (low, high))
+    cautions.examples.setdefault(
+        name,
+        f"sample {int(numbers[rows[0]])} has {values[rows[0]][tuple(place)]:.6g} in column "
+        f"{column}, trained on {low:.6g} to {high:.6g}",
+    )

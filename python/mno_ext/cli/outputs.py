@@ -1,0 +1,46 @@
+"""Check where results will go before the work starts, and lay out tables."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mno_ext.analysis import Evaluation
+
+MODEL_FILE = "model.safetensors"
+HISTORY_FILE = "history.json"
+
+
+def prepare_outputs(*paths: Path, overwrite: bool) -> None:
+    """Make sure that these files can be written, so that no finished work is lost."""
+    for path in paths:
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder, but a file is to be written there")
+        if (path.exists() or path.is_symlink()) and not overwrite:
+            raise ValueError(f"{path} exists; choose another --out, or pass --overwrite")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            reason = "it is a file" if path.parent.is_file() else error.strerror
+            raise ValueError(f"cannot write into {path.parent}: {reason}") from None
+
+
+def percent(fraction: float | None) -> str:
+    return "undefined" if fraction is None else f"{100 * fraction:.3g}%"
+
+
+def error_table(evaluation: Evaluation) -> str:
+    report = evaluation.to_dict()
+    sections: dict[str, Any] = {f"{report['samples']} samples": report}
+    if len(report["channels"]) > 1:
+        sections |= {f"channel {index}": part for index, part in enumerate(report["channels"])}
+    rows = [["Relative L2 error", *report["relative_l2"], "RMSE"]]
+    notes = []
+    for name, part in sections.items():
+        rows.append([name, *map(percent, part["relative_l2"].values()), f"{part['rmse']:.3g}"])
+        if part["zero_targets"]:
+            notes.append(
+                f"{name}: y is all zero in {part['zero_targets']}; only RMSE counts those."
+            )
+    lines = [f"{name:<18}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
+    return "\n".join(lines + notes)

@@ -1,0 +1,55 @@
+"""What happened during a fit."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mno_ext._files import atomic_write
+from mno_ext.data import Split
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """One validation. Losses are mean squared errors in standardized units."""
+
+    step: int
+    seconds: float
+    train_loss: float  # the mean over the steps since the previous record
+    validation_loss: float
+
+
+@dataclass(frozen=True)
+class History:
+    """The settings, the split and the loss curves of one run."""
+
+    settings: dict[str, Any]
+    split: Split
+    records: list[Record]
+
+    @property
+    def best(self) -> Record:
+        """The record whose weights the model has."""
+        return min(self.records, key=lambda record: record.validation_loss)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "settings": self.settings,
+            "best": asdict(self.best),
+            "records": [asdict(record) for record in self.records],
+            "split": {
+                "held_out": self.split.held_out,
+                "description": self.split.description,
+                "train": self.split.train.tolist(),
+                "validation": self.split.validation.tolist(),
+            },
+        }
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write `to_dict()` as JSON."""
+        with atomic_write(Path(path), overwrite=overwrite) as temporary:
+            temporary.write_text(json.dumps(self.to_dict(), default=str) + "\n", encoding="utf-8")
