@@ -18,7 +18,7 @@ from .box import Box
 
 MAX_MODES = 2**16
 
-# Points are evaluated in pieces, so that a temporary of B x n x K numbers stays near 32 MB.
+# Points are evaluated in pieces, so that a basis of K numbers for each stays near 32 MB.
 _PIECE_VALUES = 2**22
 
 # exp(-z^2 / 2) is 1.5e-8 at z = 6, below float32's resolution. The Gaussian kernel is cut off that
@@ -69,7 +69,8 @@ class Functions:
                 f"points must have shape (n, {dim}) or ({len(self)}, n, {dim}); "
                 f"got {tuple(points.shape)}"
             )
-        step = max(1, _PIECE_VALUES // max(1, self.parameters.numel()))
+        per_point = self.parameters.shape[1] * points.shape[:-2].numel()
+        step = max(1, _PIECE_VALUES // max(1, per_point))
         pieces = points.split(step, dim=-2)
         return torch.cat([self.distribution.evaluate(self.parameters, p) for p in pieces], 1)
 
