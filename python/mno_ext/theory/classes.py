@@ -1,0 +1,222 @@
+"""The network classes of Def. 2.2 and 2.4, and the complexity counts of Section 3."""
+
+import copy
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor, nn
+
+from ..models import MLP, MNO, DeepONetC, OperatorModel
+from ..ops import reference
+from ._parts import network_rows, networks, peaks
+from .convert import BumpLayer
+from .generalization import Architecture, Family
+from .relu import ReluNetwork
+
+
+@dataclass(frozen=True)
+class NetworkClass:
+    """F_NN(d_1, d_2, L, p, K, kappa, R) of Def. 2.2, with its arguments in that order.
+
+    `depth` counts affine layers, the last included. Each output is its own scalar network, so
+    `nonzeros` counts all the hidden layers and one row of the last.
+    """
+
+    inputs: int
+    outputs: int
+    depth: int
+    width: int
+    nonzeros: int
+    weight: float
+    output: float = math.inf
+
+    def includes(self, other: "NetworkClass") -> bool:
+        """Whether `other` has the same inputs and outputs, and is within each bound."""
+        same = (self.inputs, self.outputs) == (other.inputs, other.outputs)
+        bounds = [field.name for field in fields(self)[2:]]
+        return same and all(getattr(other, name) <= getattr(self, name) for name in bounds)
+
+
+def _affine_layers(network: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    if isinstance(network, BumpLayer):
+        network = network.corner
+    if not isinstance(network, MLP | ReluNetwork):
+        raise ValueError(
+            f"only a feed-forward MLP or ReluNetwork has the sizes of Def. 2.2, "
+            f"got {type(network).__name__}"
+        )
+    return [
+        (layer.get_parameter("weight"), layer.get_parameter("bias")) for layer in network.layers
+    ]
+
+
+def _nonzeros(layers: list[tuple[Tensor, Tensor]]) -> int:
+    return sum(int(tensor.count_nonzero()) for layer in layers for tensor in layer)
+
+
+def _is_relu(network: nn.Module) -> bool:
+    return isinstance(network, BumpLayer) or network.activation == "relu"
+
+
+@torch.no_grad()
+def measure_network(network: nn.Module, rows: Tensor | None = None) -> NetworkClass:
+    """The least sizes of Def. 2.2 that hold `network`.
+
+    R is its largest output on `rows` (R, d_1), and infinite without them.
+    """
+    *hidden, (weight, bias) = layers = _affine_layers(network)
+    return NetworkClass(
+        inputs=layers[0][0].shape[1],
+        outputs=len(network.offsets) if isinstance(network, BumpLayer) else len(bias),
+        depth=len(layers),
+        width=max((len(layer_bias) for _, layer_bias in hidden), default=0),
+        nonzeros=_nonzeros(hidden) + int((weight.count_nonzero(dim=1) + (bias != 0)).max()),
+        weight=torch.stack([t.abs().max() for layer in layers for t in layer]).max().item(),
+        output=math.inf if rows is None else peaks(network, rows).max().item(),
+    )
+
+
+@dataclass(frozen=True)
+class ClippedClass:
+    """Cl_a(I, F_1, F_2, F_3, P, H, N) of Def. 2.4: a is `clip` and I is `theta`.
+
+    `networks` maps "l", "b" and "tau" to F_3, F_2 and F_1, whose `outputs` are P, H and N.
+    """
+
+    clip: float
+    theta: float
+    networks: dict[str, NetworkClass]
+
+    def includes(self, other: "ClippedClass") -> bool:
+        return (
+            other.clip == self.clip
+            and other.theta <= self.theta
+            and other.networks.keys() == self.networks.keys()
+            and all(self.networks[name].includes(found) for name, found in other.networks.items())
+        )
+
+    @property
+    def architecture(self) -> Architecture:
+        """These sizes, for `log_metric_entropy` and `generalization_bound`."""
+        return Architecture(
+            tuple(
+                Family(math.log(f.outputs), f.depth, f.nonzeros, math.log(max(f.weight, 1)))
+                for f in self.networks.values()
+            )
+        )
+
+
+@torch.no_grad()
+def measure(
+    model: OperatorModel,
+    alpha: Tensor | None = None,
+    u: Tensor | None = None,
+    x: Tensor | None = None,
+) -> ClippedClass:
+    """The least class of Def. 2.4 that holds `model`. Each R is measured on the given inputs.
+
+    Weights and outputs are those of the stored networks, which work in standardized units.
+    """
+    given = any(values is not None for values in (alpha, u, x))
+    rows = network_rows(model, alpha, u, x, standardized=False) if given else {}
+    return ClippedClass(
+        clip=math.inf if model.clip is None else model.clip,
+        theta=1.0 if model.theta is None else model.theta.abs().max().item(),
+        networks={name: measure_network(n, rows.get(name)) for name, n in networks(model).items()},
+    )
+
+
+@dataclass(frozen=True)
+class Complexity:
+    """A model's size, as the paper counts it and as it is stored."""
+
+    bound: int
+    """The paper's bound on C(NN). It counts shared hidden layers once per output."""
+    symmetric_bound: int
+    """The bound under Def. 3.9. It differs only for the concatenated form (Remark 3.22)."""
+    stored: int
+    """The non-zero parameters, with shared layers counted once."""
+    source: str
+    relu: bool
+    """Whether every network is a ReLU network of its inputs, as the paper's proofs assume."""
+
+
+def complexity(model: OperatorModel) -> Complexity:
+    """2 (||Theta||_0 + P K_3 + H K_2 + N K_1), in the form that the paper gives for this model.
+
+    A fixed theta counts its ones, except in MNO, where Remark 3.18 drops the term.
+    """
+    classes = measure(model).networks
+    if model.theta is not None:
+        theta = int(model.theta.count_nonzero())
+    else:
+        theta = 0 if isinstance(model, MNO) else model.factors[2]
+    bound = 2 * (theta + sum(f.outputs * f.nonzeros for f in classes.values()))
+    source, frozen_biases = "Remark 3.18" if isinstance(model, MNO) else "Lemma 3.16", 0
+    if isinstance(model, DeepONetC):
+        source, frozen_biases = "Lemma 3.21", classes["b"].outputs * classes["b"].width
+    return Complexity(
+        bound=bound,
+        symmetric_bound=bound + 2 * frozen_biases,
+        stored=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
+        source=source,
+        relu=not model.fourier_features and all(map(_is_relu, networks(model).values())),
+    )
+
+
+@torch.no_grad()
+def freeze(
+    model: OperatorModel, x: Tensor, *, alpha: Tensor | None = None, u: Tensor | None = None
+) -> ReluNetwork:
+    """The model at one point x (d,), as one ReLU network of the inputs that are not given.
+
+    Given u (q,), it is Phi of Def. 3.6 and Eq. 12. Given alpha (m,), it is Psi of Eq. 13. A
+    DeepONetC with neither gives Eq. 4 on the concatenated inputs. It is in float64,
+    and in physical units.
+    """
+    model = copy.deepcopy(model).to("cpu", torch.float64)
+    sizes = {"alpha": model.alpha_dim, "u": model.u_dim}
+    given = {"alpha": alpha, "u": u}
+    free = [name for name, size in sizes.items() if size and given[name] is None]
+    concatenated = isinstance(model, DeepONetC)
+    if not free or (len(free) == 2 and not concatenated):
+        raise ValueError("give alpha or u, and leave the other free (Remark 3.7)")
+    if any(values is not None and values.ndim != 1 for values in (alpha, u, x)):
+        raise ValueError("alpha, u and x must each be one vector")
+    name = "l" if free == ["alpha"] and not concatenated else "b"
+    branch = networks(model)[name]
+    if not isinstance(branch, MLP) or not _is_relu(branch):
+        raise ValueError(f"the branch {name} must be an MLP with activation='relu'")
+
+    # The branch reads an affine function of the free inputs, which joins its first layer.
+    free_sizes = [sizes[part] or 0 for part in free]
+    probes = torch.eye(sum(free_sizes) + 1, dtype=torch.float64)[:, :-1]  # unit vectors, then 0
+    inputs = {part: None if v is None else v.expand(len(probes), -1) for part, v in given.items()}
+    inputs.update(zip(free, probes.split(free_sizes, dim=1), strict=True))
+    rows = network_rows(model, inputs["alpha"], inputs["u"], x, standardized=False)
+    layers = _affine_layers(branch)
+    slope, origin = rows[name][:-1] - rows[name][-1], rows[name][-1]
+    layers[0] = layers[0][0] @ slope.T, layers[0][0] @ origin + layers[0][1]
+
+    # The output is linear in the branch's features, and that map joins its last layer.
+    features = {part: probes.new_ones(1, 1) for part in ("l", "b")}
+    features.update({part: network(rows[part][:1]) for part, network in networks(model).items()})
+    features[name] = torch.eye(len(layers[-1][1]), dtype=torch.float64)
+    theta = model.theta if model.theta is None or model.theta.ndim != 2 else model.theta[None]
+    readout = reference.sample_stage(
+        [features["l"][None]],
+        [features["b"][None]],
+        features["tau"].view(model.factors[2], -1),
+        theta,
+        None if model.pattern is None else model.pattern.plan,
+        model.activation,
+    )
+    readout = readout.flatten(0, 2).T
+    weight, bias = readout @ layers[-1][0], readout @ layers[-1][1]
+    if model.scaling is not None:
+        weight, bias = weight * model.scaling.y.scale[:, None], model.scaling.y.restore(bias)
+    if model.clip is None:
+        return ReluNetwork([*layers[:-1], (weight, bias)])
+    a, minus = torch.full_like(bias, model.clip), -torch.ones_like(bias).diag()
+    return ReluNetwork([*layers[:-1], (weight, bias + a), (minus, 2 * a), (minus, a)])
