@@ -1,0 +1,116 @@
+// The one place where tensors become pointers. libtorch is not linked, so a tensor is read
+// through its Python attributes, and nothing that fails a check here reaches a kernel.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <climits>
+#include <deque>
+
+#include "backend.h"
+
+namespace mno {
+
+namespace py = pybind11;
+using Shape = std::vector<Index>;
+using Tensors = std::vector<py::object>;
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw py::value_error(std::string("mno_ext: ") + message);
+}
+
+// The context of one call, made from (a tensor on the device, stream, precision, threads).
+class Call final : public Context {
+ public:
+  explicit Call(const py::tuple& context) : torch_(py::module_::import("torch")) {
+    require(context.size() == 4, "the context is (tensor, stream, precision, threads)");
+    like_ = context[0];
+    place_ = like_.attr("device");
+    device = greater(like_.attr("get_device")().cast<int>(), 0);
+    stream = reinterpret_cast<void*>(context[1].cast<std::uintptr_t>());
+    const int code = context[2].cast<int>();
+    require(code >= 0 && code <= static_cast<int>(Precision::kBf16), "unknown precision");
+    precision = static_cast<Precision>(code);
+    threads = greater(context[3].cast<int>(), 1);
+  }
+
+  float* allocate(Index count) override {
+    py::gil_scoped_acquire gil;
+    return floats(workspace_.emplace_back(like_.attr("new_empty")(count)), {count}, "workspace");
+  }
+
+  // The sizes of a tensor with `axes` axes, none of them empty.
+  static Shape shape(const py::object& tensor, std::size_t axes, const char* name) {
+    const Shape found = tensor.attr("shape").cast<Shape>();
+    bool usable = found.size() == axes;
+    for (const Index size : found) usable = usable && size > 0 && size <= INT_MAX;
+    if (!usable) fail(name, std::to_string(axes) + " axes, each of 1 to 2^31 - 1 entries", tensor);
+    return found;
+  }
+
+  template <class T>
+  T* pointer(const py::object& tensor, const char* dtype, const Shape& shape, const char* name) {
+    if (!py::isinstance(tensor, torch_.attr("Tensor"))) {
+      throw py::type_error(std::string("mno_ext: ") + name + " must be a tensor");
+    }
+    if (tensor.attr("shape").cast<Shape>() != shape) {
+      fail(name, "shape " + py::str(py::tuple(py::cast(shape))).cast<std::string>(), tensor);
+    }
+    if (!tensor.attr("dtype").is(torch_.attr(dtype)) || !place_.equal(tensor.attr("device")) ||
+        !tensor.attr("is_contiguous")().cast<bool>()) {
+      fail(name, std::string("contiguous ") + dtype + " data on the call's device", tensor);
+    }
+    const auto address = tensor.attr("data_ptr")().cast<std::uintptr_t>();
+    if (!address || address % alignof(T)) fail(name, "aligned memory behind it", tensor);
+    return reinterpret_cast<T*>(address);
+  }
+
+  float* floats(const py::object& tensor, const Shape& shape, const char* name) {
+    return pointer<float>(tensor, "float32", shape, name);
+  }
+
+  // An optional argument is None, and an unwanted result is an empty tensor.
+  float* optional(const py::object& tensor, const Shape& shape, const char* name) {
+    const bool absent = tensor.is_none() || tensor.attr("numel")().cast<Index>() == 0;
+    return absent ? nullptr : floats(tensor, shape, name);
+  }
+
+  // The layers [weight, bias, ...] that start at `first`, with their gradients if there are any.
+  std::vector<Layer>& layers(const Tensors& values, std::size_t first, const py::object* gradients,
+                             Index inputs) {
+    require(values.size() > first && (values.size() - first) % 2 == 0,
+            "layers must be pairs of a weight and a bias");
+    std::vector<Layer>& found = layers_.emplace_back();
+    for (std::size_t i = first; i < values.size(); i += 2) {
+      const Index outputs = shape(values[i], 2, "a weight")[0];
+      require(inputs <= INT_MAX, "too many features");
+      Layer layer{static_cast<int>(inputs), static_cast<int>(outputs)};
+      layer.values = {floats(values[i], {outputs, inputs}, "a weight"),
+                      floats(values[i + 1], {outputs}, "a bias"), inputs, 1};
+      if (gradients) {
+        layer.gradient = {floats(gradients[i - first], {outputs, inputs}, "a weight's gradient"),
+                          floats(gradients[i - first + 1], {outputs}, "a bias's gradient"), inputs,
+                          1};
+      }
+      found.push_back(layer);
+      inputs = outputs;
+    }
+    return found;
+  }
+
+ private:
+  [[noreturn]] static void fail(const char* name, const std::string& wanted,
+                                const py::object& tensor) {
+    const py::str text("mno_ext: {} must have {}, got {} of shape {} on {}");
+    throw py::value_error(text.format(name, wanted, tensor.attr("dtype"),
+                                      py::tuple(tensor.attr("shape")), tensor.attr("device"))
+                              .cast<std::string>());
+  }
+
+  py::object torch_, like_, place_;
+  Tensors workspace_;
+  std::deque<std::vector<Layer>> layers_;
+};
+
+}  // namespace mno

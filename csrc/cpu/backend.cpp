@@ -1,0 +1,104 @@
+// Shares each call among torch's threads.
+#include "../backend.h"
+
+#include "runtime.h"
+
+namespace mno::backend {
+namespace {
+
+using cpu::kTile;
+
+// Waking a thread takes a few microseconds, in which a core does about this many multiply-adds.
+constexpr double kWorkPerThread = 2e5;
+// A float that is only read and added takes as long as this many multiply-adds.
+constexpr double kWorkPerLoad = 16;
+
+Index workers_for(double work, const Context& context) {
+  return static_cast<Index>(lesser<double>(context.threads, 1 + work / kWorkPerThread));
+}
+
+// Where worker `i` of `workers` starts among `count` pieces.
+Index share(Index count, Index i, Index workers) { return count * i / workers; }
+
+}  // namespace
+
+// 1 MB, so that the matrices are still in L2 when the inputs meet them.
+const Index kContractionBudget = 1 << 18;
+
+bool fits(int, int, Precision, int) { return true; }
+
+std::vector<Grain> grains(const std::vector<Network>& networks, Context& context) {
+  std::vector<Grain> found;
+  for (const Network& net : networks) {
+    double work = static_cast<double>(net.rows()) * net.head.inputs;
+    for (int l = 0; l < net.depth; ++l) work += 1.0 * net.layers[l].inputs * net.layers[l].outputs;
+    work *= static_cast<double>(net.groups) * round_up(net.points, cpu::kMostLanes);
+    // Many rows at few points are better split by rows, so that tiles stay whole.
+    const Index points = net.rows() > 4 * kTile ? kTile : cpu::kMostLanes;
+    found.push_back({workers_for(work, context), points, 4 * kTile});
+  }
+  return found;
+}
+
+void run(const std::vector<Job>& jobs, Context& context) {
+  const cpu::Kernels& kernels = cpu::kernels();
+  Index size = 0, workers = 0;
+  for (const Job& job : jobs) {
+    size = greater(size, kernels.network_scratch(job.network));
+    workers = greater(workers, job.schedule.workers);
+  }
+  float* scratch = context.allocate(workers * size);
+  cpu::parallel(workers, [&](Index worker) {
+    for (const Job& job : jobs) {
+      if (worker < job.schedule.workers) kernels.network(job, worker, scratch + worker * size);
+    }
+  });
+}
+
+void run(const std::vector<Product>& products, Context& context) {
+  const cpu::Kernels& kernels = cpu::kernels();
+  double work = 0;
+  for (const Product& p : products) {
+    work += 1.0 * p.outer * p.inner * (p.rows + 4) * round_up(p.columns, cpu::kMostLanes) * p.depth;
+  }
+  const Index workers = workers_for(work, context);
+  cpu::parallel(workers, [&](Index worker) {
+    for (const Product& p : products) {
+      const Index pieces =
+          p.outer * p.inner * ceil_div(p.rows, cpu::kProductRows) * ceil_div(p.columns, kTile);
+      kernels.product(p, share(pieces, worker, workers), share(pieces, worker + 1, workers));
+    }
+  });
+}
+
+void run(const std::vector<Sum>& sums, Context& context) {
+  const cpu::Kernels& kernels = cpu::kernels();
+  double work = 0;
+  for (const Sum& s : sums) work += kWorkPerLoad * s.parts * s.rows * s.columns;
+  const Index workers = workers_for(work, context);
+  cpu::parallel(workers, [&](Index worker) {
+    for (const Sum& s : sums) {
+      kernels.sum(s, share(s.rows, worker, workers), share(s.rows, worker + 1, workers));
+    }
+  });
+}
+
+void run(const SparseSum& sum, Context& context) {
+  const cpu::Kernels& kernels = cpu::kernels();
+  const Index tiles = ceil_div(sum.samples(), kTile), count = sum.axes[0].count;
+  const Index workers = lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context));
+  const Index size = (Index{sum.axes[0].rank} + sum.axes[1].rank + sum.axes[2].rank) * kTile;
+  float* scratch = context.allocate(workers * size);
+  float* parts = sum.value_gradient ? context.allocate(workers * count) : nullptr;
+  cpu::parallel(workers, [&](Index worker) {
+    SparseSum own = sum;
+    if (parts) own.value_gradient = parts + worker * count;
+    kernels.sparse(own, share(tiles, worker, workers), share(tiles, worker + 1, workers),
+                   scratch + worker * size);
+  });
+  if (parts) {
+    run(std::vector<Sum>{{parts, sum.value_gradient, workers, count, 1, count, 0, 0}}, context);
+  }
+}
+
+}  // namespace mno::backend

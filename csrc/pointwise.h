@@ -1,0 +1,69 @@
+// The activations and the clip, for a float on the GPU or a vector of floats on the CPU.
+#pragma once
+
+#include "calls.h"
+
+namespace mno {
+
+template <class T>
+struct Activated {
+  T value, slope;
+};
+
+// `Math` provides exp2 and reciprocal. NaN passes through every activation, as in torch.
+template <Activation kActivation, class Math, class T>
+MNO_INLINE Activated<T> activate(T z) {
+  constexpr float kLog2E = 1.44269504f;
+  const T zero{}, one = zero + 1.0f;
+  if constexpr (kActivation == Activation::kRelu) {
+    return {z < zero ? zero : z, z > zero ? one : zero};
+  } else if constexpr (kActivation == Activation::kGelu) {
+    // The normal tail of Abramowitz and Stegun 26.2.17 errs by under 7.5e-8, and shares its one
+    // exponential with the slope.
+    const T density = 0.39894228f * Math::exp2(z * z * (-0.5f * kLog2E));
+    const T t = Math::reciprocal(one + 0.2316419f * Math::abs(z));
+    const T series =
+        0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f)));
+    const T tail = density * t * series;
+    const T below = z < zero ? tail : one - tail;
+    return {z * below, below + z * density};
+  } else if constexpr (kActivation == Activation::kSilu) {
+    const T sigmoid = Math::reciprocal(one + Math::exp2(z * -kLog2E));
+    const T value = z * sigmoid;
+    return {value, sigmoid + value * (one - sigmoid)};
+  } else {
+    // Near zero the exponential form cancels, and three terms of the series are exact.
+    const T square = z * z;
+    const T series = z + z * square * (square * (2.0f / 15) - 1.0f / 3);
+    const T closed = one - 2.0f * Math::reciprocal(one + Math::exp2(z * (2 * kLog2E)));
+    const T value = square < zero + 0.01f ? series : closed;
+    return {value, one - value * value};
+  }
+}
+
+// The map from the head's raw value to one channel's output.
+struct Channel {
+  float scale = 1, shift = 0, low, high;
+
+  MNO_INLINE Channel(const Network& net, int channel) : low(-net.clip), high(net.clip) {
+    if (!net.affine) return;
+    const float offset = net.affine[channel], factor = net.affine[net.channels + channel];
+    if (net.standardized) {
+      low = (low - offset) / factor;
+      high = (high - offset) / factor;
+    } else {
+      shift = offset;
+      scale = factor;
+    }
+  }
+
+  // Clip_a of Section 2.4. NaN fails both comparisons, so it passes through.
+  template <class T>
+  MNO_INLINE Activated<T> operator()(T raw) const {
+    const T zero{}, y = raw * scale + shift;
+    const T value = y < zero + low ? zero + low : y > zero + high ? zero + high : y;
+    return {value, y < zero + low ? zero : y > zero + high ? zero : zero + scale};
+  }
+};
+
+}  // namespace mno

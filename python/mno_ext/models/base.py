@@ -1,0 +1,343 @@
+"""The pipeline that all four models share: branches, coefficients, trunk, clip."""
+
+import copy
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import reference
+from ..ops.broadcast import Pairing
+from . import shapes
+from .networks import MLP, fusable_weights
+from .pattern import Pattern
+from .scaling import Scaling
+
+Model = TypeVar("Model", bound="OperatorModel")
+
+
+def _count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(value)
+
+
+class OperatorModel(nn.Module):
+    """Clip(sum_pkl theta_pkl l_p(alpha) b_k(u) tau_l(x)), for some shape or pattern of theta.
+
+    Args:
+        alpha_dim, u_dim: the length m of a task and q of an input function, or None if absent.
+        x_dim: the number d of coordinates of a point.
+        ranks: the numbers of basis functions; each model says what its entries mean.
+        width, depth, activation: the hidden layers of each network. The activation is "relu",
+            "gelu", "silu" or "tanh".
+        fourier_features: k gives the trunk sin and cos of pi j x_i, for j = 1..k, beside x.
+        clip: the paper's bound a on the output, in physical units.
+        channels: C, for outputs of shape (..., J, C).
+        theta: initial values, as a dense or a sparse COO tensor. A sparse one stays sparse.
+        alpha_branch, u_branch, trunk: your own modules from rows (R, dim) to features (R, rank).
+    """
+
+    default_ranks: ClassVar[tuple[int, ...]]
+    rank_counts: ClassVar[tuple[int, ...]]  # how many entries `ranks` may have
+
+    theta: nn.Parameter | None
+    frequencies: Tensor | None
+    alpha_branch: nn.Module | None
+    u_branch: nn.Module | None
+    pattern: Pattern | None
+    scaling: Scaling | None
+
+    def __init__(
+        self,
+        alpha_dim: int | None,
+        u_dim: int | None,
+        x_dim: int,
+        ranks: Sequence[int] | int | None = None,
+        width: int = 128,
+        depth: int = 3,
+        activation: str = "gelu",
+        fourier_features: int = 0,
+        clip: float | None = None,
+        channels: int | None = None,
+        *,
+        theta: Tensor | None = None,
+        alpha_branch: nn.Module | None = None,
+        u_branch: nn.Module | None = None,
+        trunk: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        if alpha_dim is None and u_dim is None:
+            raise ValueError("alpha_dim and u_dim cannot both be None")
+        if activation not in reference.ACTIVATIONS:
+            raise ValueError(
+                f"activation must be one of {tuple(reference.ACTIVATIONS)}, got {activation!r}"
+            )
+        if clip is not None and not 0 < clip < math.inf:
+            raise ValueError(f"clip must be a positive, finite number or None, got {clip!r}")
+        self.alpha_dim = None if alpha_dim is None else _count("alpha_dim", alpha_dim)
+        self.u_dim = None if u_dim is None else _count("u_dim", u_dim)
+        self.x_dim = _count("x_dim", x_dim)
+        self.width, self.depth = _count("width", width), _count("depth", depth)
+        self.activation = activation
+        self.fourier_features = _count("fourier_features", fourier_features, least=0)
+        self.clip = None if clip is None else float(clip)
+        self.channels = None if channels is None else _count("channels", channels)
+        ranks = self.default_ranks if ranks is None else ranks
+        entries = ranks if isinstance(ranks, Sequence) else [ranks]
+        self.ranks = tuple(_count("each rank", rank) for rank in entries)
+        if len(self.ranks) not in self.rank_counts:
+            raise ValueError(
+                f"{type(self).__name__} takes ranks like {self.default_ranks}, got {ranks!r}"
+            )
+
+        # The sizes (P, H, N) of the three factors as the stages see them.
+        self.factors = self._factors()
+        alpha_inputs, u_inputs = self._branch_inputs()
+        x_inputs = self.x_dim * (1 + 2 * self.fourier_features)
+        self.alpha_branch = self._network("alpha", alpha_branch, alpha_inputs, self.factors[0])
+        self.u_branch = self._network("u", u_branch, u_inputs, self.factors[1])
+        self.trunk = self._network("x", trunk, x_inputs, self.factors[2] * (self.channels or 1))
+        self.register_buffer("frequencies", self._harmonics())
+        self._set_theta(theta)
+        self.scaling = None
+        self._initialize(own_alpha=alpha_branch is not None, own_trunk=trunk is not None)
+
+    # What tells the four models apart.
+
+    def _factors(self) -> tuple[int, int, int]:
+        raise NotImplementedError
+
+    def _fixed_pattern(self) -> Tensor | None:
+        """The indices (3, nnz) at which theta is one, for a model that does not learn it."""
+        return None
+
+    def _theta_shape(self) -> tuple[int, ...]:
+        return self.factors
+
+    def _branch_inputs(self) -> tuple[int | None, int | None]:
+        return self.alpha_dim, self.u_dim
+
+    def _branch_rows(
+        self, alpha: Tensor | None, u: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        return alpha, u
+
+    def _start_tasks(self, bias: Tensor) -> None:
+        """Offset l, so that the model begins as a working network for a single operator."""
+        bias.fill_(1.0)
+
+    # Construction.
+
+    def _network(self, name: str, own: nn.Module | None, inputs: int | None, outputs: int) -> Any:
+        if inputs is None:
+            if own is not None:
+                raise ValueError(f"this {type(self).__name__} has no {name}_branch to replace")
+            return None
+        if own is not None:
+            return own
+        return MLP(inputs, outputs, self.width, self.depth, self.activation)
+
+    def _harmonics(self) -> Tensor | None:
+        if not self.fourier_features:
+            return None
+        cycles = torch.arange(1, self.fourier_features + 1) / 2
+        return (torch.eye(self.x_dim)[:, None] * cycles[:, None]).flatten(0, 1)
+
+    def _set_theta(self, theta: Tensor | None) -> None:
+        fixed, shape = self._fixed_pattern(), self._theta_shape()
+        self.pattern = None
+        if fixed is not None:
+            if theta is not None:
+                raise ValueError(f"this {type(self).__name__} has no theta")
+            self.register_parameter("theta", None)
+            self.pattern = Pattern(fixed, self.factors, stored=False)
+            return
+        if theta is None:
+            bound = math.sqrt(3 / self.factors[1])
+            theta = torch.empty(shape).uniform_(-bound, bound)
+        elif theta.shape != shape:
+            raise ValueError(f"theta must have shape {shape}, got {tuple(theta.shape)}")
+        elif theta.is_sparse:
+            # Not coalesce(): it would merge an index that is out of range into another.
+            indices, theta = theta._indices(), theta._values()
+            indices = nn.functional.pad(indices, (0, 0, 3 - len(shape), 0))
+            self.pattern = Pattern(indices, self.factors, stored=True)
+        self.theta = nn.Parameter(theta.detach().to(torch.get_default_dtype(), copy=True))
+
+    @torch.no_grad()
+    def _initialize(self, *, own_alpha: bool, own_trunk: bool) -> None:
+        if isinstance(self.alpha_branch, MLP) and not own_alpha:
+            self._start_tasks(self.alpha_branch.layers[-1].get_parameter("bias"))
+        if not own_trunk:
+            # The clip has no gradient outside its interval, so outputs must start well inside.
+            for parameter in self.trunk.layers[-1].parameters():
+                parameter *= min(1.0, self.clip or 1.0) / math.sqrt(self.factors[2])
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments that fix the architecture."""
+        names = "alpha_dim u_dim x_dim ranks width depth activation fourier_features clip channels"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.config.items())
+
+    @torch.no_grad()
+    def pruned(self: Model, density: float) -> Model:
+        """A new model that keeps the largest `density` of theta's P H N entries, stored sparse."""
+        if self.theta is None:
+            raise ValueError(f"this {type(self).__name__} has no theta to prune")
+        if not 0 < density <= 1:
+            raise ValueError(f"density must lie in (0, 1], got {density!r}")
+        values = self.theta.flatten()
+        count = min(len(values), max(1, round(density * math.prod(self.factors))))
+        kept = values.abs().topk(count, sorted=False).indices.sort().values
+        if self.pattern is None:
+            indices = torch.stack(torch.unravel_index(kept, self.factors))
+        else:
+            indices = self.pattern.indices[:, kept]
+        theta = nn.Parameter(values[kept], self.theta.requires_grad)
+        model = copy.deepcopy(self, {id(self.theta): theta})
+        model.pattern = Pattern(indices, self.factors, stored=True)
+        return model
+
+    # The forward pass.
+
+    def forward(
+        self,
+        alpha: Tensor | None,
+        u: Tensor | None,
+        x: Tensor,
+        target: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        standardized: bool = False,
+    ) -> Tensor:
+        """G[alpha][u](x), of shape (..., J) or (..., J, C); with `target`, the mean squared error.
+
+        Args:
+            alpha, u: (..., m) and (..., q), with equally many axes; the leading ones broadcast.
+            x: (J, d) for shared points, or (..., J, d) with all the leading axes.
+            target: shaped like the output.
+            mask: boolean (..., J), the points that count. The output is zero at the others.
+            standardized: take and return the units of `scaling` instead of physical ones.
+        """
+        like = self._like()
+        shapes.check_input("alpha", alpha, self.alpha_dim, like.device)
+        shapes.check_input("u", u, self.u_dim, like.device)
+        shapes.check_input("x", x, self.x_dim, like.device)
+        leading = shapes.leading_shape(alpha, u, x)
+        points, channels = x.shape[-2], self.channels or 1
+        trailing = [points] if self.channels is None else [points, channels]
+        # float32 cannot hold every float64 output, so those are scaled and clipped outside it.
+        given = [tensor for tensor in (alpha, u, x, target) if tensor is not None]
+        if target is not None:
+            shapes.check_target(target, leading + trailing, like.device)
+        wide = like.dtype != torch.float64 and any(t.dtype == torch.float64 for t in given)
+
+        scaling = None if standardized else self.scaling
+        if scaling is not None:
+            alpha = (
+                None if scaling.alpha is None or alpha is None else scaling.alpha.standardize(alpha)
+            )
+            u = None if scaling.u is None or u is None else scaling.u.standardize(u)
+            x = scaling.x.standardize(x)
+        pairing = Pairing(x.shape[:-2] if x.ndim > 2 else [1] * len(leading), leading)
+        grid = pairing.groups, pairing.right, points
+        x = pairing.arrange(x, grid[0], points, self.x_dim) if x.ndim > 2 else x[None]
+        if mask is not None:
+            mask = pairing.arrange(shapes.expand_mask(mask, [*leading, points], like.device), *grid)
+            x = torch.where(mask.any(1).unsqueeze(-1), x, 0)  # padding may hold NaN
+        if target is not None:
+            target = pairing.arrange(target, *grid, channels)
+
+        x, layers, frequencies, head = self._trunk(x.to(like.dtype))
+        coefficients = self._coefficients(alpha, u, head)
+        size = head.shape[1] // channels
+        coefficients = pairing.arrange(coefficients.expand(*leading, -1), *grid[:2], channels, size)
+        clip = math.inf if self.clip is None else self.clip
+        affine = None
+        if self.scaling is not None and (self.clip is not None or not standardized):
+            affine = self.scaling.y.table[:2].expand(2, channels)
+        if wide:
+            raw = ops.point_stage(
+                x, coefficients, layers, activation=self.activation, frequencies=frequencies
+            )
+            y = reference.finish(raw.double(), affine, target, mask, clip, standardized)
+        else:
+            y = ops.point_stage(
+                *(x, coefficients, layers),
+                activation=self.activation,
+                frequencies=frequencies,
+                affine=None if affine is None else affine.to(like.dtype),
+                target=None if target is None else target.to(like.dtype),
+                mask=mask,
+                clip=clip,
+                standardized=standardized,
+            )
+        if target is None:
+            return pairing.restore(y, *trailing)
+        return y if mask is None else y * (mask.numel() / mask.sum().clamp(min=1).to(y.dtype))
+
+    def _like(self) -> Tensor:
+        """A parameter, for the model's dtype and device."""
+        return self.theta if self.theta is not None else next(self.parameters())
+
+    def _trunk(self, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor | None, Tensor]:
+        """The point stage's x, layers and frequencies, and the head (N, C (W + 1)) to fold in."""
+        rank, channels = self.factors[2], self.channels or 1
+        weights = fusable_weights(self.trunk, self.activation)
+        if weights is not None:
+            head = torch.cat([weights[-2], weights[-1].unsqueeze(1)], dim=1)
+            return x, weights[:-2], self.frequencies, head.view(rank, -1)
+        size = rank * channels
+        tau = _call("trunk", self.trunk, reference.fourier(x, self.frequencies), size)
+        return (
+            tau,
+            [],
+            None,
+            torch.eye(size, size + 1, dtype=x.dtype, device=x.device).view(rank, -1),
+        )
+
+    def _coefficients(self, alpha: Tensor | None, u: Tensor | None, head: Tensor) -> Tensor:
+        """The vector (..., C (W + 1)) that each (alpha, u) applies to the trunk's last layer."""
+        alpha, u = self._branch_rows(alpha, u)
+        axes = [list(rows.shape[:-1]) for rows in (alpha, u) if rows is not None]
+        ones = [1] * len(axes[0])
+        pairing = Pairing(ones if alpha is None else axes[0], ones if u is None else axes[-1])
+
+        def branch(name: str, rows: Tensor | None, count: int, rank: int) -> list[Tensor]:
+            if rows is None:
+                return [head.new_ones(1, 1, 1)]
+            rows = pairing.arrange(rows.to(head.dtype), pairing.groups, count, rows.shape[-1])
+            weights = fusable_weights(getattr(self, name), self.activation)
+            if weights is None:
+                return [_call(name, getattr(self, name), rows, rank)]
+            return [rows, *weights]
+
+        theta: Tensor | None = self.theta
+        if theta is not None and theta.ndim == 2:
+            theta = theta[None]
+        coefficients = ops.sample_stage(
+            branch("alpha_branch", alpha, pairing.left, self.factors[0]),
+            branch("u_branch", u, pairing.right, self.factors[1]),
+            *(head, theta, None if self.pattern is None else self.pattern.plan, self.activation),
+        )
+        return pairing.restore(coefficients, head.shape[1])
+
+
+def _call(name: str, network: nn.Module, rows: Tensor, rank: int) -> Tensor:
+    """Run a module that the kernels cannot fuse on rows (G, R, dim)."""
+    flat = rows.flatten(0, 1)
+    features = network(flat)
+    if features.shape != (flat.shape[0], rank):
+        raise ValueError(
+            f"{name} must map {tuple(flat.shape)} to {(flat.shape[0], rank)}, "
+            f"but returned {tuple(features.shape)}"
+        )
+    return features.to(rows.dtype).unflatten(0, rows.shape[:2])

@@ -1,0 +1,12 @@
+"""The two stages that every model is made of, on native kernels or in plain torch.
+
+Shapes use the same letters throughout. Samples come in G groups, in each of which T tasks meet I
+inputs. P, H and N are the ranks of l, b and tau. There are J points and C channels, and W is the
+width of the trunk's last hidden layer.
+"""
+
+from .choice import backend
+from .libraries import describe
+from .stages import point_stage, sample_stage
+
+__all__ = ["backend", "describe", "point_stage", "sample_stage"]

@@ -1,0 +1,127 @@
+"""First derivatives from the kernels; every other kind from the reference.
+
+Neither function defines `jvp`: nested `jacfwd` through one that does returns zero without an
+error. `stages.py` sends forward mode to the reference before it gets here.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import choice, native, reference
+
+Gradients = tuple[Tensor | None, ...]
+_ACTIVATIONS = list(reference.ACTIVATIONS)
+
+
+class Settings(NamedTuple):
+    activation: str
+    precision: str
+    clip: float = 0.0
+    standardized: bool = False
+
+    def codes(self) -> tuple[int, int]:
+        return _ACTIVATIONS.index(self.activation), choice.PRECISIONS.index(self.precision)
+
+
+def _must_stay_differentiable(gradient: Tensor) -> bool:
+    return torch.is_grad_enabled() or choice.transform_active(gradient)
+
+
+def _pull_back(
+    function: Callable[..., Tensor], inputs: Sequence[Any], wanted: Sequence[bool], gradient: Tensor
+) -> Gradients:
+    """The wanted gradients of `function(*inputs)`, in a form that can be differentiated again."""
+
+    def of_wanted(*varied: Tensor) -> Tensor:
+        fresh = iter(varied)
+        return function(*[next(fresh) if w else t for t, w in zip(inputs, wanted, strict=True)])
+
+    primals = [t for t, w in zip(inputs, wanted, strict=True) if w]
+    found = iter(torch.func.vjp(of_wanted, *primals)[1](gradient))
+    return tuple(next(found) if w else None for w in wanted)
+
+
+def _only(wanted: Sequence[bool], gradients: Sequence[Tensor | None]) -> Gradients:
+    return tuple(g if w else None for g, w in zip(gradients, wanted, strict=True))
+
+
+class Samples(torch.autograd.Function):
+    """apply(settings, len(alpha_branch), plan, head, theta, *alpha_branch, *u_branch)"""
+
+    @staticmethod
+    def _arguments(split: int, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        plan, head, theta, *branches = tensors
+        return branches[:split], branches[split:], head, theta, plan
+
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, split: int, *tensors: Tensor) -> Tensor:
+        coefficients, *kept = native.samples(*Samples._arguments(split, tensors), *settings.codes())
+        ctx.settings, ctx.split = settings, split
+        ctx.save_for_backward(*kept, *tensors)
+        return coefficients
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        settings, split, wanted = ctx.settings, ctx.split, ctx.needs_input_grad[2:]
+        saved = ctx.saved_tensors
+        kept, tensors = saved[:3], saved[3:]
+        if _must_stay_differentiable(gradient):
+
+            def composed(*inputs: Tensor) -> Tensor:
+                arguments = (*Samples._arguments(split, inputs), settings.activation)
+                return reference.sample_stage(*arguments)
+
+            return None, None, *_pull_back(composed, tensors, wanted, gradient)
+        call = (*Samples._arguments(split, tensors), *settings.codes())
+        found = native.samples_backward([gradient, *kept], wanted[3], wanted[3 + split], *call)
+        return None, None, *_only(wanted, [None, *found])
+
+
+class Points(torch.autograd.Function):
+    """apply(settings, grad mode, frequencies, affine, mask, target, x, coefficients, *layers)"""
+
+    @staticmethod
+    def _call(settings: Settings, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        frequencies, affine, mask, _, x, coefficients, *layers = tensors
+        activation, precision = settings.codes()
+        options = activation, settings.clip, settings.standardized, precision
+        return x, coefficients, layers, frequencies, affine, mask, *options
+
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, grad_mode: bool, *tensors: Tensor) -> Tensor:
+        call, target = Points._call(settings, tensors), tensors[3]
+        if target is None:
+            result, found = native.points(*call), []
+        else:
+            # The loss's gradients are found now, while each tile is still on the chip.
+            wanted = [grad_mode and w for w in ctx.needs_input_grad[2:]]
+            result, *found = native.points_loss(target, any(wanted), wanted[4], wanted[3], *call)
+        ctx.settings, ctx.count = settings, len(tensors)
+        ctx.save_for_backward(*tensors, *found)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        settings, wanted, saved = ctx.settings, ctx.needs_input_grad[2:], ctx.saved_tensors
+        tensors, found = saved[: ctx.count], saved[ctx.count :]
+        if _must_stay_differentiable(gradient):
+
+            def composed(*inputs: Tensor) -> Tensor:
+                frequencies, affine, mask, target, x, coefficients, *layers = inputs
+                return reference.point_stage(
+                    *(x, coefficients, layers, frequencies, affine, target, mask),
+                    *(settings.activation, settings.clip, settings.standardized),
+                )
+
+            return None, None, *_pull_back(composed, tensors, wanted, gradient)
+        if found:
+            # One launch, and not in place, so that retain_graph works.
+            scaled = iter(torch._foreach_mul([g for g in found if g.numel()], gradient))
+            found = [next(scaled) if g.numel() else None for g in found]
+        else:
+            call = Points._call(settings, tensors)
+            found = [None, *native.points_backward(gradient, wanted[4], *call)]
+        return None, None, *_only(wanted, [None, None, None, *found])

@@ -1,0 +1,62 @@
+"""Which back end runs a call, and at what precision."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+BACKENDS = ("auto", "native", "reference")
+# In the order of `Precision` in csrc/calls.h.
+PRECISIONS = ("float32", "tf32", "bf16")
+
+
+class _State(threading.local):  # torch.compile(fullgraph=True) cannot read a ContextVar
+    def __init__(self) -> None:
+        self.backend = "auto"
+
+
+_state = _State()
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Choose the back end for the calls that this thread makes inside the block.
+
+    "auto" takes the kernels where they exist and are faster, "native" takes them or raises, and
+    "reference" is plain torch.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
+    previous, _state.backend = _state.backend, name
+    try:
+        yield
+    finally:
+        _state.backend = previous
+
+
+def chosen_backend() -> str:
+    return _state.backend
+
+
+def transform_active(gradient: Tensor | None = None) -> bool:
+    """Whether torch.func, forward mode or a batched `gradient` needs to see inside the stages.
+
+    torch has no public way to ask, so every private name that this package uses is here.
+    """
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or (gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient))
+    )
+
+
+def precision(device: torch.device) -> str:
+    """What torch's settings allow a matrix product on `device` to round its operands to."""
+    if device.type != "cuda":
+        return "float32"
+    if torch.is_autocast_enabled("cuda"):
+        # TF32 has the mantissa of float16 and more range.
+        return "bf16" if torch.get_autocast_dtype("cuda") == torch.bfloat16 else "tf32"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"

@@ -1,0 +1,135 @@
+"""The kernels as torch operators: these functions allocate, and csrc/bindings.cpp checks.
+
+The operators have no autograd formula on purpose. With `torch.library.register_autograd`,
+`torch.func.jvp` returns zero without an error; `autograd.py` wraps them instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import libraries
+
+Launch = Callable[..., None]
+
+
+def _launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
+    device = like.device
+    stream = torch.cuda.current_stream(device).cuda_stream if like.is_cuda else 0
+    context = (like, stream, precision, torch.get_num_threads())
+    getattr(libraries.library(device), name)(context, *map(_dense, arguments))
+
+
+def _dense(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [tensor.contiguous() for tensor in argument]
+    return argument.contiguous() if isinstance(argument, Tensor) else argument
+
+
+def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Register a function of (launch, *arguments). With a launch that does nothing, the same
+    function gives the shapes that torch.compile needs."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        torch.library.define(f"mno_ext::{name}", schema)
+        torch.library.impl(f"mno_ext::{name}", ("cpu", "cuda"), lambda *a: function(_launch, *a))
+        torch.library.register_fake(f"mno_ext::{name}", lambda *a: function(lambda *_: None, *a))
+        return getattr(torch.ops.mno_ext, name).default
+
+    return register
+
+
+def _like(tensor: Tensor | None, other: Tensor) -> Tensor:
+    """Room for the gradient of `tensor`. Operators cannot return None, so absent means empty."""
+    return other.new_empty(0 if tensor is None else tensor.shape)
+
+
+def _feature_major(branch: list[Tensor]) -> Tensor:
+    """Room for a branch's features (rank, rows), already filled if the caller computed them."""
+    rows = branch[0]
+    features = rows.new_empty(branch[-1].shape[-1], rows.shape[0] * rows.shape[1])
+    return features.copy_(rows.flatten(0, 1).T) if len(branch) == 1 else features
+
+
+_SAMPLES = (
+    "Tensor[] alpha_branch, Tensor[] u_branch, Tensor head, Tensor? theta, Tensor? plan, "
+    "int activation, int precision"
+)
+_POINTS = (
+    "Tensor x, Tensor coefficients, Tensor[] layers, Tensor? frequencies, Tensor? affine, "
+    "Tensor? mask, int activation, float clip, bool standardized, int precision"
+)
+
+
+@_operator(f"({_SAMPLES}) -> Tensor[]")
+def samples(launch: Launch, *call: Any) -> list[Tensor]:
+    """[coefficients, l, b, contracted]; the last three are kept for the backward pass."""
+    alpha_branch, u_branch, head, *_, precision = call
+    groups, tasks, inputs = *alpha_branch[0].shape[:2], u_branch[0].shape[1]
+    outputs = [
+        head.new_empty(groups, tasks, inputs, head.shape[1]),
+        _feature_major(alpha_branch),
+        _feature_major(u_branch),
+        head.new_empty(groups * tasks * inputs * head.shape[0]),
+    ]
+    launch("samples", head, precision, *call[:-1], outputs)
+    return outputs
+
+
+@_operator(f"(Tensor[] kept, bool want_alpha, bool want_u, {_SAMPLES}) -> Tensor[]")
+def samples_backward(
+    launch: Launch, kept: list[Tensor], want_alpha: bool, want_u: bool, *call: Any
+) -> list[Tensor]:
+    """Gradients of [head, theta, *alpha_branch, *u_branch].
+
+    `kept` is the result of `samples`, with the coefficients replaced by their gradient.
+    """
+    alpha_branch, u_branch, head, theta, *_, precision = call
+    branches = [
+        [_like(branch[0] if want or len(branch) == 1 else None, head)]
+        + [_like(tensor, head) for tensor in branch[1:]]
+        for branch, want in ((alpha_branch, want_alpha), (u_branch, want_u))
+    ]
+    shared = [_like(head, head), _like(theta, head)]
+    launch("samples_backward", head, precision, *call[:-1], kept, *shared, *branches)
+    for gradients in branches:
+        if len(gradients) == 1:  # the kernels write feature gradients feature-major
+            groups, rows, rank = gradients[0].shape
+            gradients[0] = gradients[0].view(rank, groups, rows).permute(1, 2, 0).contiguous()
+    return shared + branches[0] + branches[1]
+
+
+@_operator(f"({_POINTS}) -> Tensor")
+def points(launch: Launch, *call: Any) -> Tensor:
+    x, coefficients, *_, precision = call
+    y = x.new_empty(*coefficients.shape[:2], x.shape[1], coefficients.shape[2])
+    launch("points", x, precision, *call[:-1], y, None, None, None, None, [])
+    return y
+
+
+def _point_gradients(want_x: bool, call: tuple[Any, ...]) -> list[Tensor]:
+    x, coefficients, layers = call[:3]
+    return [_like(tensor, x) for tensor in (x if want_x else None, coefficients, *layers)]
+
+
+@_operator(f"(Tensor gradient, bool want_x, {_POINTS}) -> Tensor[]")
+def points_backward(launch: Launch, gradient: Tensor, want_x: bool, *call: Any) -> list[Tensor]:
+    """Gradients of [x, coefficients, *layers]. The trunk is recomputed, tile by tile."""
+    gradients = _point_gradients(want_x, call)
+    launch("points", call[0], call[-1], *call[:-1], None, gradient, None, None, None, gradients)
+    return gradients
+
+
+@_operator(f"(Tensor target, bool want_any, bool want_x, bool want_target, {_POINTS}) -> Tensor[]")
+def points_loss(
+    launch: Launch, target: Tensor, want_any: bool, want_x: bool, want_target: bool, *call: Any
+) -> list[Tensor]:
+    """The loss and, if any is wanted, its gradients for [target, x, coefficients, *layers]."""
+    x = call[0]
+    loss, of_target = x.new_empty(()), _like(target if want_target else None, x)
+    gradients = _point_gradients(want_x, call) if want_any else []
+    launch("points", x, call[-1], *call[:-1], None, None, target, loss, of_target, gradients)
+    return [loss, of_target, *gradients] if want_any else [loss]

@@ -1,0 +1,122 @@
+"""Both stages in plain torch.
+
+This is the oracle of the tests, the source of higher derivatives, and the path for any dtype,
+device or size that has no kernel. `stages.py` documents the arguments.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .sparse import planned_indices
+
+# In the order of `Activation` in csrc/calls.h.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "tanh": torch.tanh,
+}
+# Non-zeros gathered at a time, which bounds the temporaries at this many per sample.
+SPARSE_CHUNK = 4096
+
+
+def hidden(rows: Tensor, layers: Sequence[Tensor], activation: str) -> Tensor:
+    """Apply the activated layers [weight, bias, weight, bias, ...]."""
+    for i in range(0, len(layers), 2):
+        rows = ACTIVATIONS[activation](functional.linear(rows, layers[i], layers[i + 1]))
+    return rows
+
+
+def fourier(x: Tensor, frequencies: Tensor | None) -> Tensor:
+    """x beside the sine and cosine of 2 pi f.x, for each row f of `frequencies`."""
+    if frequencies is None:
+        return x
+    # Not a matrix product, which autocast would round to a few bits of phase.
+    phase = 2 * math.pi * (x.unsqueeze(-2) * frequencies).sum(-1)
+    return torch.cat([x, phase.sin(), phase.cos()], dim=-1)
+
+
+def _features(branch: Sequence[Tensor], activation: str) -> Tensor:
+    if len(branch) == 1:
+        return branch[0]
+    return functional.linear(hidden(branch[0], branch[1:-2], activation), branch[-2], branch[-1])
+
+
+def _sparse_sum(left: Tensor, right: Tensor, values: Tensor | None, plan: Tensor, n: int) -> Tensor:
+    indices = planned_indices(plan, (left.shape[-1], right.shape[-1], n))
+    left = left.movedim(-1, 0).unsqueeze(3)  # (P, G, T, 1)
+    right = right.movedim(-1, 0).unsqueeze(2)  # (H, G, 1, I)
+    total = left.new_zeros(n, *left.shape[1:3], right.shape[3])
+    for start in range(0, max(indices.shape[1], 1), SPARSE_CHUNK):
+        chunk = indices[:, start : start + SPARSE_CHUNK]
+        weighted = left.index_select(0, chunk[0])
+        if values is not None:
+            weighted = weighted * values[start : start + SPARSE_CHUNK, None, None, None]
+        total = total.index_add(0, chunk[2], weighted * right.index_select(0, chunk[1]))
+    return total.movedim(0, -1)
+
+
+def sample_stage(
+    alpha_branch: Sequence[Tensor],
+    u_branch: Sequence[Tensor],
+    head: Tensor,
+    theta: Tensor | None,
+    plan: Tensor | None,
+    activation: str,
+) -> Tensor:
+    left = _features(alpha_branch, activation).to(head.dtype)
+    right = _features(u_branch, activation).to(head.dtype)
+    if plan is None:
+        assert theta is not None
+        per_task = (left @ theta.flatten(1)).unflatten(-1, theta.shape[1:])  # (G, T, H, N)
+        contracted = right.unsqueeze(1) @ per_task
+    else:
+        contracted = _sparse_sum(left, right, theta, plan, head.shape[0])
+    return (contracted @ head).to(head.dtype)
+
+
+def finish(
+    raw: Tensor,
+    affine: Tensor | None,
+    target: Tensor | None,
+    mask: Tensor | None,
+    clip: float,
+    standardized: bool,
+) -> Tensor:
+    """From raw values (G, T, J, C) to the output, or to the loss if there is a target."""
+    y = raw
+    if affine is not None and not standardized:
+        y = y * affine[1] + affine[0]
+    if clip != math.inf:  # Clip_a of Section 2.4
+        if affine is not None and standardized:
+            y = y.clamp((-clip - affine[0]) / affine[1], (clip - affine[0]) / affine[1])
+        else:
+            y = y.clamp(-clip, clip)
+    if target is not None:
+        y = y - target
+    if mask is not None:
+        y = torch.where(mask.unsqueeze(-1), y, 0)
+    return y if target is None else y.square().mean()
+
+
+def point_stage(
+    x: Tensor,
+    coefficients: Tensor,
+    layers: Sequence[Tensor],
+    frequencies: Tensor | None,
+    affine: Tensor | None,
+    target: Tensor | None,
+    mask: Tensor | None,
+    activation: str,
+    clip: float,
+    standardized: bool,
+) -> Tensor:
+    basis = hidden(fourier(x, frequencies), layers, activation)  # (G, J, W)
+    rows = coefficients.flatten(1, 2)  # (G, T C, W + 1)
+    raw = rows[..., :-1] @ basis.mT + rows[..., -1:]
+    raw = raw.unflatten(1, coefficients.shape[1:3]).mT
+    return finish(raw, affine, target, mask, clip, standardized)

@@ -1,0 +1,157 @@
+"""The two stages, each sent to the kernels or to the reference."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from . import choice, crossover, libraries, reference
+from .autograd import Points, Samples, Settings
+
+
+def _obstacle(tensors: Sequence[Tensor], networks: Sequence[Sequence[Tensor]]) -> str | None:
+    """Why no kernel can run on these tensors, if none can."""
+    if choice.transform_active():
+        return "torch.func and forward-mode derivatives need plain torch"
+    if torch.compiler.is_exporting():
+        return "an exported program must run without this package"
+    device = tensors[0].device
+    if tensors[0].dtype != torch.float32:
+        return f"the kernels are float32, not {tensors[0].dtype}"
+    try:
+        library = libraries.library(device)
+    except libraries.Unavailable as error:
+        return str(error)
+    widths = [int(bias.shape[0]) for layers in networks for bias in layers[1::2]]
+    if widths:
+        depth = max(len(layers) // 2 for layers in networks)
+        precision = choice.PRECISIONS.index(choice.precision(device))
+        if not library.fits(max(widths), depth, precision, device.index or 0):
+            return f"{depth} layers of width {max(widths)} do not fit the GPU's shared memory"
+    return None
+
+
+def _use_kernels(
+    backend: str,
+    tensors: Sequence[Tensor],
+    networks: Sequence[Sequence[Tensor]],
+    faster: Callable[[], bool],
+) -> bool:
+    if backend == "reference" or any(tensor.numel() == 0 for tensor in tensors):
+        return False
+    obstacle = _obstacle(tensors, networks)
+    if backend == "auto":
+        return obstacle is None and faster()
+    if obstacle is not None:
+        raise RuntimeError(f'backend("native") cannot run this call: {obstacle}')
+    return True
+
+
+# Dynamo must not trace into the autograd functions: it would fix the choice that their backward
+# makes between the kernels and the reference, and give wrong higher derivatives.
+@torch.compiler.allow_in_graph
+def _samples(
+    backend: str,
+    alpha_branch: list[Tensor],
+    u_branch: list[Tensor],
+    head: Tensor,
+    theta: Tensor | None,
+    plan: Tensor | None,
+    activation: str,
+) -> Tensor:
+    tensors = [head, alpha_branch[0], u_branch[0], *([] if theta is None else [theta])]
+    precision = choice.precision(head.device)
+    if not _use_kernels(
+        backend,
+        tensors,
+        [alpha_branch[1:-2], u_branch[1:-2]],
+        lambda: crossover.samples_faster(alpha_branch, u_branch, head, plan, precision),
+    ):
+        return reference.sample_stage(alpha_branch, u_branch, head, theta, plan, activation)
+    return Samples.apply(
+        *(Settings(activation, precision), len(alpha_branch)),
+        *(plan, head, theta, *alpha_branch, *u_branch),
+    )
+
+
+@torch.compiler.allow_in_graph
+def _points(
+    backend: str,
+    x: Tensor,
+    coefficients: Tensor,
+    layers: list[Tensor],
+    frequencies: Tensor | None,
+    affine: Tensor | None,
+    target: Tensor | None,
+    mask: Tensor | None,
+    activation: str,
+    clip: float,
+    standardized: bool,
+) -> Tensor:
+    precision = choice.precision(x.device)
+    # With no layers, a user's own trunk has done all but one matrix product.
+    if not layers or not _use_kernels(
+        backend,
+        [coefficients, x],
+        [layers],
+        lambda: crossover.points_faster(x, coefficients, layers, precision),
+    ):
+        return reference.point_stage(
+            *(x, coefficients, layers, frequencies, affine, target, mask),
+            *(activation, clip, standardized),
+        )
+    return Points.apply(
+        *(Settings(activation, precision, clip, standardized), torch.is_grad_enabled()),
+        *(frequencies, affine, mask, target, x, coefficients, *layers),
+    )
+
+
+def sample_stage(
+    alpha_branch: list[Tensor],
+    u_branch: list[Tensor],
+    head: Tensor,
+    theta: Tensor | None,
+    plan: Tensor | None,
+    activation: str,
+) -> Tensor:
+    """The coefficients (G, T, I, K): sum_pkl theta_pkl l_p(alpha) b_k(u) head_l.
+
+    Args:
+        alpha_branch: [alpha (G, T, m), weight, bias, ..., weight, bias], or [l (G, T, P)].
+        u_branch: [u (G, I, q), weight, bias, ..., weight, bias], or [b (G, I, H)].
+        head: (N, K), the trunk's last layer, so that tau is never formed per point.
+        theta: dense (P, H, N); with a plan, the values (nnz,) or None for ones.
+        plan: where the non-zeros are, from `sparse.make_plan`.
+    """
+    return _samples(choice.chosen_backend(), alpha_branch, u_branch, head, theta, plan, activation)
+
+
+def point_stage(
+    x: Tensor,
+    coefficients: Tensor,
+    layers: list[Tensor],
+    *,
+    activation: str,
+    frequencies: Tensor | None = None,
+    affine: Tensor | None = None,
+    target: Tensor | None = None,
+    mask: Tensor | None = None,
+    clip: float = math.inf,
+    standardized: bool = False,
+) -> Tensor:
+    """The clipped outputs (G, T, J, C), or their mean squared distance from `target`.
+
+    Args:
+        x: (G, J, d); the T samples of a group share its points.
+        coefficients: (G, T, C, W + 1), the weights and then the bias on the last hidden layer.
+        layers: the trunk's hidden layers, [weight, bias, ...].
+        frequencies: (F, d), in cycles, for the Fourier features.
+        affine: (2, C), the shift and the scale to physical units, where the clip applies.
+        mask: (G, T, J). A masked output or residual is zero, and still counts in the mean.
+        standardized: leave the output in the units before `affine`.
+    """
+    return _points(
+        *(choice.chosen_backend(), x, coefficients, layers, frequencies, affine, target, mask),
+        *(activation, clip, standardized),
+    )
