@@ -1,5 +1,6 @@
 """Predict a dataset in bounded memory, noting clipped outputs and unfamiliar inputs."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -139,7 +140,9 @@ def _note_range(
     if name != "x" and (trained.scale == trained.scale[0]).all():
         span = span.max()  # a sampled function, scaled as a whole
     rounding = 1e-7 * high.abs() * (span <= 1e-15 * high.abs())  # a constant, stored as float32
-    margin = RANGE_MARGIN[name] * span + rounding
+    # A range wider than that of uniform values of the same spread means tails, which reach further.
+    tails = (span - math.sqrt(12) * trained.scale.cpu()).clamp(min=0) / 2
+    margin = RANGE_MARGIN[name] * span + tails.minimum(RANGE_MARGIN[name] * span) + rounding
     outside = (values < low - margin) | (values > high + margin)
     if not outside.any():
         return

@@ -31,6 +31,12 @@ _count = _number(int, "a positive integer", lambda value: value > 0)
 _seed = _number(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
 
+def _npz(text: str) -> Path:
+    if Path(text).suffix.lower() not in ("", ".npz"):
+        raise argparse.ArgumentTypeError(f"the format is .npz, which {text!r} would hide")
+    return Path(text)
+
+
 def _device(text: str) -> torch.device:
     if text != "cpu":
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -56,7 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("data", metavar="DATA", type=Path, help=data)
 
     def add_output(sub: argparse.ArgumentParser, metavar: str, what: str) -> None:
-        sub.add_argument("--out", metavar=metavar, type=Path, required=True, help=what)
+        kind: Callable[[str], Path] = _npz if metavar == "FILE" else Path
+        sub.add_argument("--out", metavar=metavar, type=kind, required=True, help=what)
         sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
 
     def add_seed(sub: argparse.ArgumentParser) -> None:
@@ -79,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command(commands.generate)
     sub.add_argument("family", metavar="FAMILY", choices=FAMILIES, help="one of %(choices)s")
     sub.add_argument("--tasks", metavar="A", type=_count, default=200, help="default: 200")
-    sub.add_argument("--inputs", metavar="I", type=_count, default=50, help="a task (default: 50)")
+    sub.add_argument("--inputs", metavar="I", type=_count, default=50, help="per task; default: 50")
     sub.add_argument(
         "--out-of-distribution", action="store_true", help="draw from the family's wider ranges"
     )

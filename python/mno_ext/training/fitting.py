@@ -90,10 +90,7 @@ def fit_with_history(
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         if isinstance(model, str):
-            architecture = defaults.choose_architecture(model, data, split.train) | architecture
-            model = MODELS[model](
-                data.alpha_dim, data.u_dim, data.x_dim, channels=data.channels, **architecture
-            )
+            model = defaults.new_model(model, data, split.train, architecture)
         is_new = model.scaling is None
         if is_new:
             model.scaling = fit_scaling(data, split.train)
@@ -107,7 +104,7 @@ def fit_with_history(
         if is_new and model.clip is not None:
             _start_inside_clip(model, train)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimiser = Soap(trained, weight_decay=recipe.weight_decay)
+        optimiser = Soap(trained, betas=recipe.betas, weight_decay=recipe.weight_decay)
 
         if progress:
             print(f"Validating on {split.description}.", file=sys.stderr)
@@ -125,7 +122,7 @@ def fit_with_history(
 
     settings = {
         "model": type(model).__name__,
-        "architecture": architecture,
+        "architecture": model.config,
         "parameters": sum(parameter.numel() for parameter in trained),
         "seconds": budget.seconds,
         "steps": budget.steps,
@@ -135,6 +132,7 @@ def fit_with_history(
         "batch": asdict(train.shape),
         "learning_rate": recipe.learning_rate,
         "weight_decay": recipe.weight_decay,
+        "betas": recipe.betas,
     }
     return model, History(settings, split, records)
 
@@ -146,6 +144,8 @@ def _check_arguments(
     seed: int,
     learning_rate: float | None,
 ) -> None:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a Dataset, as from load_data; got {type(data).__name__}")
     if data.y is None:
         raise ValueError("array y is missing; training needs it")
     if not 0 <= seed < 1 << 63:
@@ -167,7 +167,9 @@ def _batches(
     like = next(model.parameters())
 
     def standardize(name: str, values: Tensor) -> Tensor:
-        return getattr(model.scaling, name).standardize(values.to(like.device))  # in float64
+        affine = getattr(model.scaling, name)  # applied in place: this pass is most of the set-up
+        values = values.to(like.device, torch.float64, copy=True)
+        return values.sub_(affine.shift).div_(affine.scale)
 
     # Given float64, the model clips in float64: slower, but right on a huge offset or magnitude.
     dtype = like.dtype if _clip_survives(model, like.dtype) else torch.float64

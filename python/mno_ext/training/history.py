@@ -33,7 +33,7 @@ class History:
     @property
     def best(self) -> Record:
         """The record whose weights the model has."""
-        return min(self.records, key=lambda record: record.validation_loss)
+        return min(reversed(self.records), key=lambda record: record.validation_loss)
 
     def to_dict(self) -> dict[str, Any]:
         return {

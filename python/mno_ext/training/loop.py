@@ -58,7 +58,7 @@ def validation_loss(model: OperatorModel, batches: Batches) -> float:
     model.eval()
     losses = []
     for alpha, u, x, y, mask in batches.sweep():
-        errors = (model(alpha, u, x, standardized=True) - y).square()
+        errors = (model(alpha, u, x, standardized=True) - y).double().square()
         errors = errors if model.channels is None else errors.mean(-1)
         losses.append(errors.mean(-1) if mask is None else (errors * mask).sum(-1) / mask.sum(-1))
     return float(torch.cat(losses).mean())
@@ -101,7 +101,7 @@ def optimise(
             record = Record(step, budget.elapsed(), float(total) / (step - start), held_out)
             _check_convergence(record, first_loss if share >= 1 else math.inf)
             records.append(record)
-            if held_out < best_loss:
+            if held_out <= best_loss:
                 best_loss, best_weights = held_out, _weights(model)
             bar.set_postfix_str(
                 f"step {step}, loss {record.train_loss:.2e}, validation {held_out:.2e}", False

@@ -96,10 +96,11 @@ def fit_scaling(data: Dataset, samples: Tensor) -> Scaling:
         for name, grid in (("alpha", data.alpha_shape), ("u", data.u_shape))
         if name in moments
     }
-    *_, low, high = moments["x"].result()
+    _, std, low, high = moments["x"].result()
+    x = _centre_and_radius(low, torch.where(std > 0, high, low))
     return Scaling(
         alpha=inputs.get("alpha"),
         u=inputs.get("u"),
-        x=Affine(*_centre_and_radius(low, high), low, high),
+        x=Affine(*x, low, high),
         y=_output_affine(moments["y"]),
     )

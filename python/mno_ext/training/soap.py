@@ -79,7 +79,7 @@ class Soap:
         self,
         parameters: Iterable[Tensor],
         *,
-        betas: tuple[float, float] = (0.95, 0.99),
+        betas: tuple[float, float] = (0.9, 0.9),
         weight_decay: float = 0.0,
         eps: float = 1e-10,
         factors_every: int = 4,

@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+
+import mno_ext as mno
+from mno_ext.cli import commands, demo, main
+
+
+@pytest.fixture(autouse=True)
+def arrays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    alpha, u, x = rng.random((40, 1)), rng.random((40, 3)), np.linspace(0, 1, 6)[:, None]
+    arrays = {"alpha": alpha, "u": u, "x": x, "y": alpha + u[:, :1] * x.T}
+    np.savez("data.npz", **arrays)
+    return arrays
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_train_evaluate_predict(run, arrays):
+    trained = run("train data.npz --out run --steps 80 --clip 5")
+    assert "4 held-out tasks of 40" in trained.out and "100%" in trained.err
+    assert json.loads(Path("run/history.json").read_text())["records"][-1]["step"] == 80
+    assert mno.load("run/model.safetensors").clip == 5
+    report = json.loads(run("evaluate run/model.safetensors data.npz --json").out)
+    assert report["relative_l2"]["mean"] < 0.1
+    assert "p95" in run("evaluate run data.npz").out
+
+    y = arrays.pop("y")
+    np.savez("inputs.npz", **arrays)
+    run("predict run inputs.npz --out y.npz")
+    errors = np.linalg.norm(np.load("y.npz")["y"] - y, axis=1) / np.linalg.norm(y, axis=1)
+    assert errors.mean() == pytest.approx(report["relative_l2"]["mean"])
+    assert "y.npz exists" in run("predict run inputs.npz --out y.npz", 1).err
+    assert "array y is missing" in run("evaluate run inputs.npz", 1).err
+
+    np.savez("far.npz", **arrays | {"alpha": arrays["alpha"] + 3})
+    assert "mno: warning: alpha lies outside" in run("predict run far.npz --out far-y.npz").err
+
+
+def test_a_run_is_replaced_only_when_asked(run):
+    run("train data.npz --out run --steps 2")
+    first = Path("run/model.safetensors").read_bytes()
+    assert "--overwrite" in run("train data.npz --out run --seconds 1000", 1).err
+    assert "cannot write into" in run("train data.npz --out data.npz --seconds 1000", 1).err
+    run("train data.npz --out again --steps 2")
+    assert Path("again/model.safetensors").read_bytes() == first
+    run("train data.npz --out run --steps 2 --seed 1 --overwrite")
+    assert Path("run/model.safetensors").read_bytes() != first
+
+
+def test_a_diverged_run_saves_nothing(run):
+    assert "diverged" in run("train data.npz --out run --steps 40 --learning-rate 1e9", 1).err
+    assert not list(Path("run").iterdir())
+
+
+def test_bad_files_get_one_line(run, arrays):
+    arrays["u"][7, 2] = np.nan
+    np.savez("nan.npz", **arrays)
+    Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:900])
+    for name, message in {"nan": "u[7, 2] is NaN", "cut": "cut off", "no": "No such file"}.items():
+        (line,) = run(f"train {name}.npz --out run", 1).err.splitlines()
+        assert line.startswith(f"mno: error: {name}.npz") and message in line
+    assert not Path("run").exists()
+    assert "cannot load the model" in run("evaluate data.npz data.npz", 1).err
+
+
+@pytest.mark.parametrize("option", ["--seconds nan", "--steps 0", "--clip -1", "--device cuda:99"])
+def test_bad_options(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(f"train data.npz --out run {option}".split())
+    assert f"argument {option.split()[0]}" in capsys.readouterr().err
+
+
+def test_generate(run):
+    run("generate conservation --tasks 2 --inputs 3 --seed 1 --out new/set.npz")
+    assert mno.load_data("new/set.npz").y.shape == (2, 3, 8192)
+    assert "exists" in run("generate conservation --out new/set.npz", 1).err
+
+
+def test_the_demo_runs_twice_and_keeps_earlier_files(run, monkeypatch):
+    monkeypatch.setattr(demo, "_TASKS", 10)
+    monkeypatch.setattr(demo, "_INPUTS", 1)
+    assert "unseen tasks" in run("demo --seconds 0.2").out
+    assert matplotlib.image.imread("mno-demo/prediction.png").std() > 0.1
+    Path("mno-demo/prediction.png").write_text("mine")
+    run("demo --seconds 0.2")
+    assert Path("mno-demo/prediction.png").read_text() == "mine"
+    assert mno.load("mno-demo/run-2/model.safetensors").clip == 1
+
+
+def test_info_and_its_check(run, monkeypatch):
+    assert "threads" in run("info").out.lower()
+    assert "ok" in run("info --check").out
+    failure = mno.models.CheckResult("cpu", "separable", error=1.0, tolerance=1e-4)
+    monkeypatch.setattr(commands, "self_check", lambda: [failure])
+    assert "FAILED" in run("info --check", 1).out
+
+
+def test_the_module_runs_without_matplotlib_or_a_traceback():
+    command = [sys.executable, "-X", "importtime", "-m", "mno_ext", "evaluate", "no", "data.npz"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "mno: error:" in done.stderr
+    assert "Traceback" not in done.stderr and " matplotlib" not in done.stderr
