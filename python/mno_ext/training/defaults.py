@@ -51,7 +51,7 @@ def new_model(name: str, data: Dataset, train: Tensor, given: dict[str, Any]) ->
         "mionet": (128,),
     }
     limits = resolved_harmonics(data, train)
-    chosen = {
+    chosen: dict[str, Any] = {
         "ranks": ranks[name],
         "width": 64 if small else 128,
         "depth": 3,
