@@ -70,6 +70,20 @@ class Call final : public Context {
     return pointer<float>(tensor, "float32", shape, name);
   }
 
+  // A tensor (outer, inner, rows, columns) whose memory is contiguous, or is so once transposed. An
+  // axis of length one among the two leading ones is broadcast.
+  Matrices<const float> matrices(const py::object& tensor, Shape wanted, const char* name) {
+    const Shape found = shape(tensor, 4, name);
+    for (int axis : {0, 1}) wanted[axis] = found[axis] == 1 ? 1 : wanted[axis];
+    const Index area = wanted[2] * wanted[3];
+    const Index outer = wanted[0] == 1 ? 0 : wanted[1] * area, inner = wanted[1] == 1 ? 0 : area;
+    if (tensor.attr("is_contiguous")().cast<bool>()) {
+      return {floats(tensor, wanted, name), wanted[3], 1, outer, inner};
+    }
+    std::swap(wanted[2], wanted[3]);
+    return {floats(tensor.attr("mT"), wanted, name), 1, wanted[3], outer, inner};
+  }
+
   // An optional argument is None, and an unwanted result is an empty tensor.
   float* optional(const py::object& tensor, const Shape& shape, const char* name) {
     const bool absent = tensor.is_none() || tensor.attr("numel")().cast<Index>() == 0;

@@ -115,8 +115,8 @@ void samples_backward(const py::tuple& context, const Tensors& alpha, const Tens
 // The point stage. One of `y`, `upstream` and `target` is given.
 
 void points(const py::tuple& context, Tensor x, Tensor coefficients, const Tensors& layers,
-            Tensor frequencies, Tensor affine, Tensor mask, int code, float clip, bool standardized,
-            Tensor y, Tensor upstream, Tensor target, Tensor loss, Tensor of_target,
+            Tensor frequencies, Tensor table, Tensor mask, int code, float clip, Tensor y,
+            Tensor upstream, Tensor target, Tensor loss, Tensor of_target,
             const Tensors& gradients) {
   Call call(context);
   const Shape where = Call::shape(x, 3, "x"), rows = Call::shape(coefficients, 4, "coefficients");
@@ -146,8 +146,7 @@ void points(const py::tuple& context, Tensor x, Tensor coefficients, const Tenso
 
   require(clip > 0, "clip must be positive");
   net.clip = clip;
-  net.standardized = standardized;
-  if (!affine.is_none()) net.affine = call.floats(affine, {2, net.channels}, "affine");
+  if (!table.is_none()) net.channel_table = call.floats(table, {4, net.channels}, "table");
   if (!mask.is_none()) {
     net.mask =
         call.pointer<std::uint8_t>(mask, "bool", {net.groups, net.samples, net.points}, "mask");
@@ -166,6 +165,20 @@ void points(const py::tuple& context, Tensor x, Tensor coefficients, const Tenso
   run_networks({net}, call);
 }
 
+void matmul(const py::tuple& context, Tensor a, Tensor b, Tensor c) {
+  Call call(context);
+  const Shape shape = Call::shape(c, 4, "the product");
+  const Index outer = shape[0], inner = shape[1], rows = shape[2], columns = shape[3];
+  const Index depth = Call::shape(a, 4, "a")[3], area = rows * columns;
+  const std::vector<Product> products{
+      {rows, columns, depth, call.matrices(a, {outer, inner, rows, depth}, "a"),
+       call.matrices(b, {outer, inner, depth, columns}, "b"),
+       Matrices<float>{call.floats(c, shape, "the product"), columns, 1, inner * area, area}, outer,
+       inner}};
+  py::gil_scoped_release release;
+  backend::run(products, call);
+}
+
 }  // namespace
 
 // Adds what only this back end has.
@@ -177,6 +190,7 @@ PYBIND11_MODULE(MNO_MODULE, module) {
   module.def("samples", mno::samples);
   module.def("samples_backward", mno::samples_backward);
   module.def("points", mno::points);
+  module.def("matmul", mno::matmul);
   module.def("fits", [](int width, int depth, int precision, int device) {
     return mno::backend::fits(width, depth, static_cast<mno::Precision>(precision), device);
   });

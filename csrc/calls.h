@@ -69,10 +69,10 @@ struct Network {
   Activation activation;
   Layer head;  // G T C rows; `outputs` is unused
 
-  const float* affine;  // (2, C), shift and scale; or null
-  float clip;           // infinite for none
-  bool standardized;
-  const std::uint8_t* mask;  // (G, T, J), or null
+  // Each channel's output is raw * scale + shift, clipped to [low, high].
+  const float* channel_table;  // (4, C): shift, scale, low, high; or null for 0, 1, -clip, clip
+  float clip;                  // infinite for none
+  const std::uint8_t* mask;    // (G, T, J), or null
 
   // Exactly one of these three, each (G, T, J, C), says what to do.
   float* y;               // write the output

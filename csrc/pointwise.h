@@ -46,15 +46,13 @@ struct Channel {
   float scale = 1, shift = 0, low, high;
 
   MNO_INLINE Channel(const Network& net, int channel) : low(-net.clip), high(net.clip) {
-    if (!net.affine) return;
-    const float offset = net.affine[channel], factor = net.affine[net.channels + channel];
-    if (net.standardized) {
-      low = (low - offset) / factor;
-      high = (high - offset) / factor;
-    } else {
-      shift = offset;
-      scale = factor;
-    }
+    if (!net.channel_table) return;
+    const float* column = net.channel_table + channel;
+    const Index pitch = net.channels;
+    shift = column[0];
+    scale = column[pitch];
+    low = column[2 * pitch];
+    high = column[3 * pitch];
   }
 
   // Clip_a of Section 2.4. NaN fails both comparisons, so it passes through.

@@ -1,5 +1,6 @@
 """Multiple Neural Operators: learn a whole family of operators G[alpha][u](x)."""
 
+from . import theory
 from .analysis import evaluate, predict
 from .data import Dataset, load_data, save_data
 from .models import MNO, DeepONetC, MIONet, SeparableMNO, load, save
@@ -20,4 +21,5 @@ __all__ = [
     "predict",
     "save",
     "save_data",
+    "theory",
 ]

@@ -261,24 +261,23 @@ class OperatorModel(nn.Module):
         size = head.shape[1] // channels
         coefficients = pairing.arrange(coefficients.expand(*leading, -1), *grid[:2], channels, size)
         clip = math.inf if self.clip is None else self.clip
-        affine = None
+        table = None
         if self.scaling is not None and (self.clip is not None or not standardized):
-            affine = self.scaling.y.table[:2].expand(2, channels)
+            table = self.scaling.y.output_table(clip, standardized).expand(4, channels)
         if wide:
             raw = ops.point_stage(
                 x, coefficients, layers, activation=self.activation, frequencies=frequencies
             )
-            y = reference.finish(raw.double(), affine, target, mask, clip, standardized)
+            y = reference.finish(raw.double(), table, target, mask, clip)
         else:
             y = ops.point_stage(
                 *(x, coefficients, layers),
                 activation=self.activation,
                 frequencies=frequencies,
-                affine=None if affine is None else affine.to(like.dtype),
+                table=None if table is None else table.to(like.dtype),
                 target=None if target is None else target.to(like.dtype),
                 mask=mask,
                 clip=clip,
-                standardized=standardized,
             )
         if target is None:
             return pairing.restore(y, *trailing)

@@ -42,6 +42,15 @@ class Affine(nn.Module):
     def restore(self, values: Tensor) -> Tensor:
         return values * self.scale + self.shift
 
+    def output_table(self, clip: float, standardized: bool) -> Tensor:
+        """The shift, scale and bounds (4, columns) that take a raw output to a clipped one."""
+        shift, scale = self.table[:2]
+        high = torch.full_like(shift, clip)
+        if standardized:
+            bounds = self.standardize(-high), self.standardize(high)
+            return torch.stack([torch.zeros_like(shift), torch.ones_like(scale), *bounds])
+        return torch.stack([shift, scale, -high, high])
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Affine":
         # Follow the model's device but not its dtype: float32 cannot hold a large offset.
         moved = fn(self.table)

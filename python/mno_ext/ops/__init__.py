@@ -7,6 +7,7 @@ width of the trunk's last hidden layer.
 
 from .choice import backend
 from .libraries import describe
+from .native import matmul
 from .stages import point_stage, sample_stage
 
-__all__ = ["backend", "describe", "point_stage", "sample_stage"]
+__all__ = ["backend", "describe", "matmul", "point_stage", "sample_stage"]

@@ -20,7 +20,6 @@ class Settings(NamedTuple):
     activation: str
     precision: str
     clip: float = 0.0
-    standardized: bool = False
 
     def codes(self) -> tuple[int, int]:
         return _ACTIVATIONS.index(self.activation), choice.PRECISIONS.index(self.precision)
@@ -81,14 +80,14 @@ class Samples(torch.autograd.Function):
 
 
 class Points(torch.autograd.Function):
-    """apply(settings, grad mode, frequencies, affine, mask, target, x, coefficients, *layers)"""
+    """apply(settings, grad mode, frequencies, table, mask, target, x, coefficients, *layers)"""
 
     @staticmethod
     def _call(settings: Settings, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        frequencies, affine, mask, _, x, coefficients, *layers = tensors
+        frequencies, table, mask, _, x, coefficients, *layers = tensors
         activation, precision = settings.codes()
-        options = activation, settings.clip, settings.standardized, precision
-        return x, coefficients, layers, frequencies, affine, mask, *options
+        options = activation, settings.clip, precision
+        return x, coefficients, layers, frequencies, table, mask, *options
 
     @staticmethod
     def forward(ctx: Any, settings: Settings, grad_mode: bool, *tensors: Tensor) -> Tensor:
@@ -110,10 +109,10 @@ class Points(torch.autograd.Function):
         if _must_stay_differentiable(gradient):
 
             def composed(*inputs: Tensor) -> Tensor:
-                frequencies, affine, mask, target, x, coefficients, *layers = inputs
+                frequencies, table, mask, target, x, coefficients, *layers = inputs
                 return reference.point_stage(
-                    *(x, coefficients, layers, frequencies, affine, target, mask),
-                    *(settings.activation, settings.clip, settings.standardized),
+                    *(x, coefficients, layers, frequencies, table, target, mask),
+                    *(settings.activation, settings.clip),
                 )
 
             return None, None, *_pull_back(composed, tensors, wanted, gradient)

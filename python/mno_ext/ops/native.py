@@ -4,6 +4,7 @@ The operators have no autograd formula on purpose. With `torch.library.register_
 `torch.func.jvp` returns zero without an error; `autograd.py` wraps them instead.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,10 @@ Launch = Callable[..., None]
 
 
 def _launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
-    device = like.device
-    stream = torch.cuda.current_stream(device).cuda_stream if like.is_cuda else 0
-    context = (like, stream, precision, torch.get_num_threads())
-    getattr(libraries.library(device), name)(context, *map(_dense, arguments))
+    function = getattr(libraries.library(like.device), name)
+    stream = torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
+    with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
+        function((like, stream, precision, torch.get_num_threads()), *map(_dense, arguments))
 
 
 def _dense(argument: Any) -> Any:
@@ -59,8 +60,8 @@ _SAMPLES = (
     "int activation, int precision"
 )
 _POINTS = (
-    "Tensor x, Tensor coefficients, Tensor[] layers, Tensor? frequencies, Tensor? affine, "
-    "Tensor? mask, int activation, float clip, bool standardized, int precision"
+    "Tensor x, Tensor coefficients, Tensor[] layers, Tensor? frequencies, Tensor? table, "
+    "Tensor? mask, int activation, float clip, int precision"
 )
 
 
@@ -133,3 +134,19 @@ def points_loss(
     gradients = _point_gradients(want_x, call) if want_any else []
     launch("points", x, call[-1], *call[:-1], None, None, target, loss, of_target, gradients)
     return [loss, of_target, *gradients] if want_any else [loss]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for an optimiser's small matrices, without autograd.
+
+    On a CPU this takes the contraction's kernel, which on some processors is several times as fast
+    as torch's BLAS. Operands have two to four axes, and may be transposed views.
+    """
+    if not a.is_cpu or a.dtype != torch.float32 or not (a.numel() and b.numel()):
+        return a @ b
+    axes = max(a.ndim, b.ndim)
+    a, b = (t[(None,) * (4 - t.ndim)] for t in (a, b))
+    a, b = (t if t.mT.is_contiguous() else t.contiguous() for t in (a, b))
+    c = a.new_empty(*map(max, a.shape[:2], b.shape[:2]), a.shape[2], b.shape[3])
+    libraries.library(a.device).matmul((a, 0, 0, torch.get_num_threads()), a, b, c)
+    return c.view(c.shape[-axes:])

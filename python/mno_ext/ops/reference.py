@@ -81,21 +81,17 @@ def sample_stage(
 
 def finish(
     raw: Tensor,
-    affine: Tensor | None,
+    table: Tensor | None,
     target: Tensor | None,
     mask: Tensor | None,
     clip: float,
-    standardized: bool,
 ) -> Tensor:
     """From raw values (G, T, J, C) to the output, or to the loss if there is a target."""
     y = raw
-    if affine is not None and not standardized:
-        y = y * affine[1] + affine[0]
-    if clip != math.inf:  # Clip_a of Section 2.4
-        if affine is not None and standardized:
-            y = y.clamp((-clip - affine[0]) / affine[1], (clip - affine[0]) / affine[1])
-        else:
-            y = y.clamp(-clip, clip)
+    if table is not None:
+        y = (y * table[1] + table[0]).clamp(table[2], table[3])
+    elif clip != math.inf:
+        y = y.clamp(-clip, clip)  # Clip_a of Section 2.4
     if target is not None:
         y = y - target
     if mask is not None:
@@ -108,15 +104,14 @@ def point_stage(
     coefficients: Tensor,
     layers: Sequence[Tensor],
     frequencies: Tensor | None,
-    affine: Tensor | None,
+    table: Tensor | None,
     target: Tensor | None,
     mask: Tensor | None,
     activation: str,
     clip: float,
-    standardized: bool,
 ) -> Tensor:
     basis = hidden(fourier(x, frequencies), layers, activation)  # (G, J, W)
     rows = coefficients.flatten(1, 2)  # (G, T C, W + 1)
     raw = rows[..., :-1] @ basis.mT + rows[..., -1:]
     raw = raw.unflatten(1, coefficients.shape[1:3]).mT
-    return finish(raw, affine, target, mask, clip, standardized)
+    return finish(raw, table, target, mask, clip)

@@ -82,12 +82,11 @@ def _points(
     coefficients: Tensor,
     layers: list[Tensor],
     frequencies: Tensor | None,
-    affine: Tensor | None,
+    table: Tensor | None,
     target: Tensor | None,
     mask: Tensor | None,
     activation: str,
     clip: float,
-    standardized: bool,
 ) -> Tensor:
     precision = choice.precision(x.device)
     # With no layers, a user's own trunk has done all but one matrix product.
@@ -98,12 +97,12 @@ def _points(
         lambda: crossover.points_faster(x, coefficients, layers, precision),
     ):
         return reference.point_stage(
-            *(x, coefficients, layers, frequencies, affine, target, mask),
-            *(activation, clip, standardized),
+            *(x, coefficients, layers, frequencies, table, target, mask),
+            *(activation, clip),
         )
     return Points.apply(
-        *(Settings(activation, precision, clip, standardized), torch.is_grad_enabled()),
-        *(frequencies, affine, mask, target, x, coefficients, *layers),
+        *(Settings(activation, precision, clip), torch.is_grad_enabled()),
+        *(frequencies, table, mask, target, x, coefficients, *layers),
     )
 
 
@@ -134,11 +133,10 @@ def point_stage(
     *,
     activation: str,
     frequencies: Tensor | None = None,
-    affine: Tensor | None = None,
+    table: Tensor | None = None,
     target: Tensor | None = None,
     mask: Tensor | None = None,
     clip: float = math.inf,
-    standardized: bool = False,
 ) -> Tensor:
     """The clipped outputs (G, T, J, C), or their mean squared distance from `target`.
 
@@ -147,11 +145,10 @@ def point_stage(
         coefficients: (G, T, C, W + 1), the weights and then the bias on the last hidden layer.
         layers: the trunk's hidden layers, [weight, bias, ...].
         frequencies: (F, d), in cycles, for the Fourier features.
-        affine: (2, C), the shift and the scale to physical units, where the clip applies.
+        table: (4, C), a shift and a scale for each channel, then bounds that replace `clip`.
         mask: (G, T, J). A masked output or residual is zero, and still counts in the mean.
-        standardized: leave the output in the units before `affine`.
     """
     return _points(
-        *(choice.chosen_backend(), x, coefficients, layers, frequencies, affine, target, mask),
-        *(activation, clip, standardized),
+        *(choice.chosen_backend(), x, coefficients, layers, frequencies, table, target, mask),
+        *(activation, clip),
     )
