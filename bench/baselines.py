@@ -20,17 +20,23 @@ def _dense(theta: Tensor) -> Contraction:
     return lambda left, right: right @ (left @ theta.flatten(1)).unflatten(1, theta.shape[1:])
 
 
-def _gather(values: Tensor, indices: Tensor, rank: int, tasks: int | None) -> Contraction:
+def _gather(values: Tensor, indices: Tensor, rank: int, tasks: int, compiled: bool) -> Contraction:
     p, k, n = indices
 
     def chunk(left: Tensor, right: Tensor) -> Tensor:
-        weighted = left.T.index_select(0, p) * values[:, None]
-        terms = weighted[:, :, None] * right.permute(2, 0, 1).contiguous().index_select(0, k)
-        return terms.new_zeros(rank, *terms.shape[1:]).index_add(0, n, terms).permute(1, 2, 0)
+        weighted = left.index_select(0, p) * values[:, None]
+        terms = weighted[:, :, None] * right.index_select(0, k)
+        return terms.new_zeros(rank, *terms.shape[1:]).index_add(0, n, terms)
 
-    if tasks is None:
-        return chunk
-    return lambda left, right: torch.cat(list(map(chunk, left.split(tasks), right.split(tasks))))
+    # Only this part is compiled: with the transposes, torch 2.13's CPU code corrupts the heap.
+    run = torch.compile(chunk, dynamic=False) if compiled else chunk
+
+    def contract(left: Tensor, right: Tensor) -> Tensor:
+        pairs = zip(left.split(tasks), right.split(tasks), strict=True)
+        parts = [run(a.T.contiguous(), b.permute(2, 0, 1).contiguous()) for a, b in pairs]
+        return torch.cat(parts, dim=1).permute(1, 2, 0)
+
+    return contract
 
 
 def _torch_sparse(values: Tensor, indices: Tensor, ranks: tuple[int, ...]) -> Contraction:
@@ -69,20 +75,18 @@ def forms(model: mno.SeparableMNO) -> tuple[dict[str, Loss], list[Tensor]]:
     """Each form's loss by name, and all the tensors that they give gradients to."""
     parameters: list[Tensor] = list(model.parameters())
     if model.pattern is None:
-        eager = {"eager": _loss(model, _dense(model.theta))}
-    else:
-        values, indices = model.theta, model.pattern.indices
-        dense = values.new_zeros(model.ranks).index_put(tuple(indices), values.detach())
-        parameters.append(dense.requires_grad_())
-        tasks = None if values.is_cuda else GATHER_TASKS
-        eager = {
-            "dense": _loss(model, _dense(dense)),
-            "gather": _loss(model, _gather(values, indices, model.ranks[2], tasks)),
-        }
-    compiled = {
-        "compiled" if name == "eager" else f"{name}, compiled": torch.compile(loss, dynamic=False)
-        for name, loss in eager.items()
+        loss = _loss(model, _dense(model.theta))
+        return {"eager": loss, "compiled": torch.compile(loss, dynamic=False)}, parameters
+    values, indices, rank = model.theta, model.pattern.indices, model.ranks[2]
+    dense = values.new_zeros(model.ranks).index_put(tuple(indices), values.detach())
+    loss = _loss(model, _dense(dense.requires_grad_()))
+    tasks = 2**30 if values.is_cuda else GATHER_TASKS
+    losses = {
+        "dense": loss,
+        "dense, compiled": torch.compile(loss, dynamic=False),
+        "gather": _loss(model, _gather(values, indices, rank, tasks, compiled=False)),
+        "gather, compiled": _loss(model, _gather(values, indices, rank, tasks, compiled=True)),
     }
-    if model.pattern is not None and not values.is_cuda:  # it cannot be captured in a CUDA graph
-        eager["torch.sparse"] = _loss(model, _torch_sparse(values, indices, model.ranks))
-    return eager | compiled, parameters
+    if not values.is_cuda:  # it cannot be captured in a CUDA graph
+        losses["torch.sparse"] = _loss(model, _torch_sparse(values, indices, model.ranks))
+    return losses, [*parameters, dense]

@@ -87,13 +87,15 @@ void run(const SparseSum& sum, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
   const Index tiles = ceil_div(sum.samples(), kTile), count = sum.axes[0].count;
   const Index workers = lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context));
-  const Index size = (Index{sum.axes[0].rank} + sum.axes[1].rank + sum.axes[2].rank) * kTile;
+  const Index size = (Index{sum.axes[0].rank} + sum.axes[1].rank + sum.axes[2].rank) * kTile +
+                     round_up(count, kTile);
   float* scratch = context.allocate(workers * size);
   float* parts = sum.value_gradient ? context.allocate(workers * count) : nullptr;
   cpu::parallel(workers, [&](Index worker) {
     SparseSum own = sum;
     if (parts) own.value_gradient = parts + worker * count;
-    kernels.sparse(own, share(tiles, worker, workers), share(tiles, worker + 1, workers),
+    kernels.sparse(own, share(tiles, worker, workers) * kTile,
+                   lesser(share(tiles, worker + 1, workers) * kTile, sum.samples()),
                    scratch + worker * size);
   });
   if (parts) {

@@ -19,8 +19,8 @@ struct Kernels {
   Index (*network_scratch)(const Network& net);
   void (*network)(const Job& job, Index worker, float* scratch);
   void (*product)(const Product& product, Index first_piece, Index last_piece);
-  // `scratch` has kTile floats for each index of each axis.
-  void (*sparse)(const SparseSum& sum, Index first_tile, Index last_tile, float* scratch);
+  // `scratch` has kTile floats for each index of each axis, and one for each non-zero.
+  void (*sparse)(const SparseSum& sum, Index first_sample, Index last_sample, float* scratch);
   void (*sum)(const Sum& sum, Index first_row, Index last_row);
   // Runs `rounds` of independent multiply-adds, and returns the number of operations.
   double (*peak)(Index rounds);
