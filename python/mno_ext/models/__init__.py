@@ -3,7 +3,7 @@
 from .architectures import MNO, MODELS, DeepONetC, MIONet, SeparableMNO
 from .base import OperatorModel
 from .check import CheckResult, self_check
-from .networks import MLP
+from .networks import MLP, ConvBranch
 from .scaling import Affine, Scaling
 from .storage import load, save
 
@@ -13,6 +13,7 @@ __all__ = [
     "MODELS",
     "Affine",
     "CheckResult",
+    "ConvBranch",
     "DeepONetC",
     "MIONet",
     "OperatorModel",

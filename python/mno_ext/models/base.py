@@ -13,7 +13,7 @@ from .. import ops
 from ..ops import reference
 from ..ops.broadcast import Pairing
 from . import shapes
-from .networks import MLP, fusable_weights
+from .networks import MLP, ConvBranch, fusable_weights
 from .pattern import Pattern
 from .scaling import Scaling
 
@@ -26,6 +26,23 @@ def _count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def _per_network(name: str, value: Any, least: tuple[int, int, int]) -> int | tuple[int, ...]:
+    """One count for all networks, or one each for the alpha branch, the u branch and the trunk."""
+    if not isinstance(value, Sequence):
+        return _count(name, value)
+    if len(value) != 3:
+        raise ValueError(f"{name} must be one integer, or three for alpha, u and x, got {value!r}")
+    return tuple(_count(f"each {name}", *pair) for pair in zip(value, least, strict=True))
+
+
+def _grid(name: str, shape: Any) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    if not isinstance(shape, Sequence) or not 1 <= len(shape) <= 3:
+        raise ValueError(f"{name} must be the sizes of one to three axes, got {shape!r}")
+    return tuple(_count(f"each size in {name}", size) for size in shape)
+
+
 class OperatorModel(nn.Module):
     """Clip(sum_pkl theta_pkl l_p(alpha) b_k(u) tau_l(x)), for some shape or pattern of theta.
 
@@ -34,10 +51,13 @@ class OperatorModel(nn.Module):
         x_dim: the number d of coordinates of a point.
         ranks: the numbers of basis functions; each model says what its entries mean.
         width, depth, activation: the hidden layers of each network. The activation is "relu",
-            "gelu", "silu" or "tanh".
+            "gelu", "silu" or "tanh". Three widths or depths are for alpha, u and x in turn, and
+            among three depths a branch's may be 0, which makes it affine.
         fourier_features: k gives the trunk sin and cos of pi j x_i, for j = 1..k, beside x.
         clip: the paper's bound a on the output, in physical units.
         channels: C, for outputs of shape (..., J, C).
+        alpha_shape, u_shape: the grid that the input was flattened from, in row-major order. It
+            makes that branch convolutional.
         theta: initial values, as a dense or a sparse COO tensor. A sparse one stays sparse.
         alpha_branch, u_branch, trunk: your own modules from rows (R, dim) to features (R, rank).
     """
@@ -58,13 +78,15 @@ class OperatorModel(nn.Module):
         u_dim: int | None,
         x_dim: int,
         ranks: Sequence[int] | int | None = None,
-        width: int = 128,
-        depth: int = 3,
+        width: int | Sequence[int] = 128,
+        depth: int | Sequence[int] = 3,
         activation: str = "gelu",
         fourier_features: int = 0,
         clip: float | None = None,
         channels: int | None = None,
         *,
+        alpha_shape: Sequence[int] | None = None,
+        u_shape: Sequence[int] | None = None,
         theta: Tensor | None = None,
         alpha_branch: nn.Module | None = None,
         u_branch: nn.Module | None = None,
@@ -82,7 +104,12 @@ class OperatorModel(nn.Module):
         self.alpha_dim = None if alpha_dim is None else _count("alpha_dim", alpha_dim)
         self.u_dim = None if u_dim is None else _count("u_dim", u_dim)
         self.x_dim = _count("x_dim", x_dim)
-        self.width, self.depth = _count("width", width), _count("depth", depth)
+        self.width = _per_network("width", width, least=(1, 1, 1))
+        self.depth = _per_network("depth", depth, least=(0, 0, 1))
+        self.alpha_shape, self.u_shape = (
+            _grid("alpha_shape", alpha_shape),
+            _grid("u_shape", u_shape),
+        )
         self.activation = activation
         self.fourier_features = _count("fourier_features", fourier_features, least=0)
         self.clip = None if clip is None else float(clip)
@@ -134,13 +161,23 @@ class OperatorModel(nn.Module):
     # Construction.
 
     def _network(self, name: str, own: nn.Module | None, inputs: int | None, outputs: int) -> Any:
+        index = ("alpha", "u", "x").index(name)
+        grid = (self.alpha_shape, self.u_shape, None)[index]
+        if grid is not None and math.prod(grid) != inputs:
+            raise ValueError(
+                f"{name}_shape {grid} has {math.prod(grid)} values, but the {name}_branch of this "
+                f"{type(self).__name__} reads {inputs or 'none'}"
+            )
         if inputs is None:
             if own is not None:
                 raise ValueError(f"this {type(self).__name__} has no {name}_branch to replace")
             return None
         if own is not None:
             return own
-        return MLP(inputs, outputs, self.width, self.depth, self.activation)
+        width, depth = (n if isinstance(n, int) else n[index] for n in (self.width, self.depth))
+        if grid is not None:
+            return ConvBranch(grid, outputs, width, depth, self.activation)
+        return MLP(inputs, outputs, width, depth, self.activation)
 
     def _harmonics(self) -> Tensor | None:
         if not self.fourier_features:
@@ -171,7 +208,7 @@ class OperatorModel(nn.Module):
 
     @torch.no_grad()
     def _initialize(self, *, own_alpha: bool, own_trunk: bool) -> None:
-        if isinstance(self.alpha_branch, MLP) and not own_alpha:
+        if isinstance(self.alpha_branch, MLP | ConvBranch) and not own_alpha:
             self._start_tasks(self.alpha_branch.layers[-1].get_parameter("bias"))
         if not own_trunk:
             # The clip has no gradient outside its interval, so outputs must start well inside.
@@ -182,7 +219,8 @@ class OperatorModel(nn.Module):
     def config(self) -> dict[str, Any]:
         """The constructor's arguments that fix the architecture."""
         names = "alpha_dim u_dim x_dim ranks width depth activation fourier_features clip channels"
-        return {name: getattr(self, name) for name in names.split()}
+        grids = [name for name in ("alpha_shape", "u_shape") if getattr(self, name)]
+        return {name: getattr(self, name) for name in names.split() + grids}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.config.items())

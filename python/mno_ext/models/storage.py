@@ -91,7 +91,8 @@ def _build(header: Any, tensors: dict[str, Tensor], own: dict[str, Any]) -> Oper
         wanted = ", ".join(f"{name}=..." for name in header["own_modules"]) or "no modules"
         raise ValueError(f"load it with {wanted}, to match the modules that it was saved with")
     kind, config = MODELS[header["model"]], header["config"]
-    if config["depth"] > len(tensors) and not own:
+    depths = config["depth"] if isinstance(config["depth"], list) else [config["depth"]]
+    if max(depths) > len(tensors) and not own:
         raise ValueError("its header declares more layers than it holds")
     _check_finite(tensors)
 
