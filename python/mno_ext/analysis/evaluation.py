@@ -1,6 +1,7 @@
 """A model's errors on a dataset, in physical units."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
-from mno_ext.data import Dataset
+from mno_ext.data import Dataset, Samples
 from mno_ext.models import OperatorModel
 
 Summary = dict[str, float | None]
@@ -69,17 +70,28 @@ def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None)
     if samples.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"samples must be integers, got {samples.dtype}")
 
-    cautions, pieces = Cautions(), []
-    for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
+    cautions = Cautions()
+    chunks = predict_chunks(model, data, samples, cautions)
+    evaluation = score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+    cautions.warn(model.clip)
+    return evaluation
+
+
+def score(
+    samples: Tensor, predictions: Iterable[tuple[Samples, Tensor]], cautions: Cautions
+) -> Evaluation:
+    """The errors of any method, from chunks of `samples` and its (B, J, C) predictions for them."""
+    pieces = []
+    for chunk, predicted in predictions:
         assert chunk.y is not None
         y = chunk.y.double().reshape(predicted.shape)
-        points = torch.tensor(data.points)
+        points = torch.tensor(y.shape[1])
         if chunk.mask is not None:
-            y, points = y.masked_fill(~chunk.mask[..., None], 0), chunk.mask.sum(1, keepdim=True)
+            y, predicted = (t.masked_fill(~chunk.mask[..., None], 0) for t in (y, predicted))
+            points = chunk.mask.sum(1, keepdim=True)
         norms = torch.stack([_norm(predicted - y, 1), _norm(y, 1)])
         pieces.append(norms / points.double().sqrt())
     error, size = torch.cat(pieces, 1)  # (S, C) root mean squares
-    cautions.warn(model.clip)
     return Evaluation(
         samples=samples,
         errors=_ratio(_norm(error, 1), _norm(size, 1)),
@@ -87,6 +99,12 @@ def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None)
         channel_rmse=_norm(error, 0) / math.sqrt(len(error)),
         cautions=cautions,
     )
+
+
+def percent(fraction: float | None) -> str:
+    if fraction is None or math.isnan(fraction):
+        return "undefined"
+    return f"{100 * fraction:.3g}%" if fraction < 9.99 else f"{100 * fraction:,.0f}%"
 
 
 def _norm(values: Tensor, axis: int) -> Tensor:

@@ -1,33 +1,147 @@
-"""Pictures of predictions. This module imports matplotlib, so the package does not import it."""
+"""Pictures of a run. This module imports matplotlib, so the package does not import it.
+
+Margins are fixed, because matplotlib's layout engines would double the time to draw.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
+
+from mno_ext.training import History
+
+BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#6b7280"
+WIDTH = 11.0  # inches
+_MARKERS = 10_000  # more would only hide each other
+
+
+def panels(rows: int, columns: int, height: float, top: float = 0.35) -> tuple[Figure, np.ndarray]:
+    """A figure and its (rows, columns) axes; `height` of a row and `top` margin in inches."""
+    total = rows * height + top
+    figure = Figure(figsize=(WIDTH, total))
+    margins = {"left": 0.08, "right": 0.95, "bottom": 0.55 / total, "top": 1 - top / total}
+    spacing = {"wspace": 0.36, "hspace": 0.95 / (height - 0.85)}
+    return figure, figure.subplots(rows, columns, squeeze=False, gridspec_kw=margins | spacing)
+
+
+def log_scale(axes: Axes, values: np.ndarray) -> None:
+    """Make the vertical axis logarithmic, with plain labels, if it has positive values."""
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    values = values[np.isfinite(values) & (values > 0)]
+    if len(values) and values.max() > 3 * values.min():
+        axes.set_yscale("log")
+        steps = (1,) if values.max() > 300 * values.min() else (1, 2, 5)
+        axes.yaxis.set_major_locator(LogLocator(subs=steps))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.minorticks_off()
+
+
+def loss_figure(history: History) -> Figure:
+    figure, ((axes,),) = panels(1, 1, 3.0, top=0.15)
+    steps = [record.step for record in history.records]
+    losses = np.array([[record.train_loss, record.validation_loss] for record in history.records])
+    axes.plot(steps, losses[:, 0], ".-", color=GREY, label="training")
+    axes.plot(steps, losses[:, 1], ".-", color=BLUE, label="validation")
+    best = history.best
+    axes.plot(best.step, best.validation_loss, "o", color=ORANGE, label="weights kept")
+    axes.set(xlabel="step", ylabel="standardized squared error")
+    log_scale(axes, losses)
+    axes.legend(frameon=False, loc="upper right", ncols=3)
+    return figure
+
+
+def task_figure(ranks: np.ndarray, errors: np.ndarray, means: np.ndarray, label: str) -> Figure:
+    """Each sample's error over the rank of its task, and the mean of each task in rank order."""
+    figure, ((axes,),) = panels(1, 1, 3.0)
+    axes.plot(ranks + 1, errors, ".", color=GREY, alpha=0.4, label="sample")
+    size = 7 if len(means) < 60 else 3
+    axes.plot(np.arange(len(means)) + 1, means, "D", color=BLUE, ms=size, label="task mean")
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axes.set(xlabel="tasks, from best to worst", ylabel=label)
+    log_scale(axes, errors)
+    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2)
+    return figure
 
 
 def field_figure(
-    x: Tensor, cases: dict[str, tuple[Tensor, Tensor]], axis_names: tuple[str, str]
+    x: Tensor, cases: dict[str, tuple[Tensor, Tensor]], axis_names: Sequence[str] | None = None
 ) -> Figure:
-    """Truth, prediction and error, with one row for each titled (truth, prediction) pair.
+    """Truth, prediction and error at the points x (J, d): a row for each titled pair of (J,).
 
-    `x` is (J, 2), a full grid in any order, and the fields are (J,).
+    Curves if one coordinate varies, maps if two do, and otherwise prediction against truth.
     """
-    vertical, horizontal = (np.unique(axis) for axis in x.numpy().T)
-    order = np.lexsort(x.numpy().T[::-1])
-    figure = Figure(figsize=(12, 3.4 * len(cases)), layout="constrained")
-    rows = figure.subfigures(len(cases), squeeze=False)[:, 0]
-    for row, (title, pair) in zip(rows, cases.items(), strict=True):
-        truth, predicted = (field.numpy()[order].reshape(len(vertical), -1) for field in pair)
-        error = predicted - truth
-        shared = {"vmin": truth.min(), "vmax": truth.max(), "cmap": "viridis"}
-        signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
-        panels = {
-            "Truth": (truth, shared),
-            "Prediction": (predicted, shared),
-            "Prediction - truth": (error, signed),
-        }
-        row.suptitle(title, fontweight="bold")
-        for axes, (name, (field, style)) in zip(row.subplots(1, 3), panels.items(), strict=True):
-            row.colorbar(axes.pcolormesh(horizontal, vertical, field, **style), ax=axes)
-            axes.set(title=name, ylabel=axis_names[0], xlabel=axis_names[1])
+    points = x.double().numpy()
+    names = axis_names or [f"x[{axis}]" for axis in range(points.shape[1])]
+    varying = np.flatnonzero(np.ptp(points, axis=0))
+    points, names = points[:, varying], [names[axis] for axis in varying]
+    draw = {1: _curves, 2: _maps}.get(len(names), _parity)
+    figure, rows = panels(len(cases), 3 if draw is _maps else 2, 3.1)
+    for row, (title, (truth, predicted)) in zip(rows, cases.items(), strict=True):
+        draw(row, points, truth.double().numpy(), predicted.double().numpy(), names)
+        if title:
+            place = row[0].get_position(original=True)
+            height = (place.y0 + place.y1) / 2
+            figure.text(0.004, height, title, rotation=90, va="center", weight="bold")
     return figure
+
+
+def _curves(
+    row: np.ndarray, x: np.ndarray, truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+) -> None:
+    order = x[:, 0].argsort()
+    at, marker = x[order, 0], "." if len(x) <= 100 else ""
+    row[0].plot(at, truth[order], marker=marker, color=GREY, linewidth=2.5, label="truth")
+    row[0].plot(at, predicted[order], "--", marker=marker, color=ORANGE, label="prediction")
+    row[0].legend(frameon=False, loc="best" if len(x) < _MARKERS else "upper right")
+    row[0].set(title="Truth and prediction", xlabel=names[0])
+    row[1].axhline(0, color=GREY, linewidth=0.5)
+    row[1].plot(at, (predicted - truth)[order], marker=marker, color=BLUE)
+    row[1].set(title="Prediction - truth", xlabel=names[0])
+
+
+def _maps(
+    row: np.ndarray, x: np.ndarray, truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+) -> None:
+    error = predicted - truth
+    shared = {"vmin": min(truth.min(), predicted.min()), "vmax": max(truth.max(), predicted.max())}
+    signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
+    fields = {
+        "Truth": (truth, shared),
+        "Prediction": (predicted, shared),
+        "Prediction - truth": (error, signed),
+    }
+    (vertical, down), (horizontal, across) = (np.unique(a, return_inverse=True) for a in x.T)
+    is_grid = len(x) >= 16 and len(vertical) * len(horizontal) <= 4 * len(x)  # perhaps with holes
+    for axes, (title, (values, style)) in zip(row, fields.items(), strict=True):
+        if is_grid:
+            image = np.full((len(vertical), len(horizontal)), np.nan)
+            image[down, across] = values
+            drawn = axes.pcolormesh(horizontal, vertical, image, **style)
+        else:
+            some = _thinned(len(x))
+            size = np.clip(20_000 / len(some), 3, 60)
+            drawn = axes.scatter(*x[some].T[::-1], size, values[some], linewidths=0, **style)
+        axes.figure.colorbar(drawn, ax=axes)
+        axes.set(title=title, xlabel=names[1], facecolor="#d8dbe0")
+    row[0].set_ylabel(names[0])
+
+
+def _parity(
+    row: np.ndarray, x: np.ndarray, truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+) -> None:
+    some = _thinned(len(x))
+    row[0].axline((truth[0], truth[0]), slope=1, color=GREY, linewidth=0.5)
+    row[0].plot(truth[some], predicted[some], ".", color=BLUE)
+    row[0].set(title="Prediction against truth", xlabel="truth")
+    row[1].axhline(0, color=GREY, linewidth=0.5)
+    row[1].plot((x[:, 0] if names else truth)[some], (predicted - truth)[some], ".", color=BLUE)
+    row[1].set(title="Prediction - truth", xlabel=names[0] if names else "truth")
+
+
+def _thinned(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)[:_MARKERS]

@@ -1,7 +1,6 @@
 """One function a command. Its docstring is the command's help."""
 
 import json
-import math
 import warnings
 from argparse import Namespace
 from pathlib import Path
@@ -9,14 +8,20 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mno_ext import analysis, load, ops, problems, save
-from mno_ext.cli.outputs import HISTORY_FILE, MODEL_FILE, error_table, prepare_outputs
-from mno_ext.data import load_data, save_data
+from mno_ext.analysis.comparison import validate
+from mno_ext.analysis.studies.folder import FILES as STUDY_FILES
+from mno_ext.cli.outputs import (
+    HISTORY_FILE,
+    MODEL_FILE,
+    REPORT_FILE,
+    RUN_FILES,
+    error_table,
+    prepare_outputs,
+)
+from mno_ext.data import Dataset, load_data, save_data
 from mno_ext.data.files import save_arrays
 from mno_ext.models import OperatorModel, self_check
 from mno_ext.training import History, fit_with_history
-
-# The table after training looks at about this many values of y at most, to stay quick.
-_REPORT_VALUES = 1 << 22
 
 
 def info(arguments: Namespace) -> int:
@@ -56,7 +61,7 @@ def train(arguments: Namespace) -> None:
     """Fit a model to a data file."""
     data = load_data(arguments.data)
     folder = arguments.out
-    prepare_outputs(folder / MODEL_FILE, folder / HISTORY_FILE, overwrite=arguments.overwrite)
+    prepare_outputs(*(folder / name for name in RUN_FILES), overwrite=arguments.overwrite)
     model, history = fit_with_history(
         data,
         arguments.model,
@@ -69,21 +74,40 @@ def train(arguments: Namespace) -> None:
         clip=arguments.clip,
     )
     save_run(model, history, folder, arguments.overwrite)
-
-    samples = history.split.validation
-    stride = math.ceil(len(samples) * data.points / _REPORT_VALUES)
-    print(f"\nOn {history.split.description}:")
-    with warnings.catch_warnings():  # held-out samples may well lie beyond the others
-        warnings.simplefilter("ignore", analysis.PredictionWarning)
-        print(error_table(analysis.evaluate(model, data, samples[::stride])))
+    report = (
+        None
+        if arguments.no_report
+        else report_run(model, data, history, folder, arguments.data.name)
+    )
+    evaluation = validate(model, data, history.split) if report is None else report.model
+    print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
+    if report is not None:
+        print(f"\n{report.verdict}")
 
 
 def save_run(model: OperatorModel, history: History, folder: Path, overwrite: bool) -> None:
     save(model, folder / MODEL_FILE, overwrite=overwrite)
     history.save(folder / HISTORY_FILE, overwrite)
+    if overwrite:  # a page about the replaced model would mislead
+        (folder / REPORT_FILE).unlink(missing_ok=True)
     last = history.records[-1]
     print(f"Trained {last.step} steps in {last.seconds:.1f} s; step {history.best.step} was best.")
     print(f"Wrote {folder / MODEL_FILE} and {folder / HISTORY_FILE}")
+
+
+def report_run(
+    model: OperatorModel, data: Dataset, history: History, folder: Path, name: str
+) -> analysis.Comparison | None:
+    """Write the page of a run that is already saved, so that a failure costs only the page."""
+    try:
+        title = f"Training report: {name}"
+        comparison = analysis.write_report(model, data, history, folder / REPORT_FILE, title=title)
+    except Exception as error:
+        message = f"the model is saved, but its report failed: {type(error).__name__}: {error}"
+        warnings.warn(message, stacklevel=1)
+        return None
+    print(f"Wrote {folder / REPORT_FILE}")
+    return comparison
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -102,6 +126,37 @@ def predict(arguments: Namespace) -> None:
     y = analysis.predict(model, data)
     save_arrays({"y": y.numpy()}, arguments.out, arguments.overwrite)
     print(f"Wrote {arguments.out}: y={tuple(y.shape)}")
+
+
+def study(arguments: Namespace) -> None:
+    """Measure how the error changes with tasks, inputs, points, noise or model size."""
+    source, folder = arguments.source, arguments.out
+    if source not in problems.FAMILIES:
+        if not Path(source).exists():
+            raise ValueError(f"{source} is no file, nor one of {', '.join(problems.FAMILIES)}")
+        source = load_data(source)
+    sweep = dict(arguments.sweep or ())
+    if len(sweep) < len(arguments.sweep or ()):
+        raise ValueError("--sweep names a quantity twice; give its values in one list")
+    result = analysis.study(
+        source,
+        sweep or None,
+        n_alpha=arguments.tasks,
+        n_u=arguments.inputs,
+        n_x=arguments.points,
+        noise=arguments.noise,
+        width=arguments.width,
+        model=arguments.model,
+        repeats=arguments.repeats,
+        steps=arguments.steps,
+        seed=arguments.seed,
+        out=folder,
+        resume=arguments.resume,
+        overwrite=arguments.overwrite,
+        device=arguments.device,
+        progress=not arguments.quiet,
+    )
+    print(f"{result}\n\nWrote {', '.join(STUDY_FILES)} in {folder}")
 
 
 def _load_model(arguments: Namespace) -> OperatorModel:

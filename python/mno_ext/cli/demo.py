@@ -11,14 +11,15 @@ from torch import Tensor
 
 from mno_ext import analysis, problems
 from mno_ext._files import atomic_write
-from mno_ext.cli.commands import save_run
-from mno_ext.cli.outputs import HISTORY_FILE, MODEL_FILE, error_table, percent, prepare_outputs
+from mno_ext.analysis.evaluation import percent
+from mno_ext.cli.commands import report_run, save_run
+from mno_ext.cli.outputs import RUN_FILES, error_table, prepare_outputs
 from mno_ext.data import Dataset, save_data
 from mno_ext.training import fit_with_history
 
 _PICTURE_FILE = "prediction.png"
 _TEST_FILE = "test.npz"
-_FILES = (MODEL_FILE, HISTORY_FILE, _PICTURE_FILE, _TEST_FILE)
+_FILES = (*RUN_FILES, _PICTURE_FILE, _TEST_FILE)
 _TASKS, _TEST_TASKS, _INPUTS = 150, 10, 16
 # The initial conditions span [0, 1], and by the maximum principle the solutions stay there.
 _BOUND = 1.0
@@ -34,6 +35,7 @@ def demo(arguments: Namespace) -> None:
     model, history = fit_with_history(data, seconds=arguments.seconds, clip=_BOUND)
     save_run(model, history, folder, overwrite=False)
     save_data(test, folder / _TEST_FILE)
+    report_run(model, data, history, folder, "conservation demo")
 
     with warnings.catch_warnings():  # solutions touch the bound, so some outputs are clipped
         warnings.simplefilter("ignore", analysis.PredictionWarning)
@@ -60,7 +62,7 @@ def _draw(test: Dataset, predicted: Tensor, errors: Tensor, path: Path) -> None:
     assert test.y is not None
     ranking = errors.argsort()
     cases = {
-        f"{name} unseen case: relative L2 error {percent(float(errors[sample]))}": (
+        f"{name} case: {percent(float(errors[sample]))} error": (
             test.y.flatten(0, 1)[sample],
             predicted.flatten(0, 1)[sample],
         )

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mno_ext.analysis import Evaluation
+from mno_ext.analysis.evaluation import percent
 
 MODEL_FILE = "model.safetensors"
 HISTORY_FILE = "history.json"
+REPORT_FILE = "report.html"
+RUN_FILES = (MODEL_FILE, HISTORY_FILE, REPORT_FILE)
 
 
 def prepare_outputs(*paths: Path, overwrite: bool) -> None:
@@ -23,10 +26,6 @@ def prepare_outputs(*paths: Path, overwrite: bool) -> None:
         except OSError as error:
             reason = "it is a file" if path.parent.is_file() else error.strerror
             raise ValueError(f"cannot write into {path.parent}: {reason}") from None
-
-
-def percent(fraction: float | None) -> str:
-    return "undefined" if fraction is None else f"{100 * fraction:.3g}%"
 
 
 def error_table(evaluation: Evaluation) -> str:

@@ -1,12 +1,17 @@
 """The commands' arguments."""
 
 import argparse
+import importlib.metadata
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from mno_ext.analysis.studies import VARIABLES
+from mno_ext.analysis.studies.running import REPEATS, STEPS
+from mno_ext.analysis.studies.sources import N_ALPHA, N_U
 from mno_ext.cli import commands
 from mno_ext.cli.demo import demo
 from mno_ext.models import MODELS
@@ -28,6 +33,7 @@ def _number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Callab
 
 _positive = _number(float, "a positive number", lambda value: 0 < value < math.inf)
 _count = _number(int, "a positive integer", lambda value: value > 0)
+_level = _number(float, "a number from 0", lambda value: 0 <= value < math.inf)
 _seed = _number(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
 
@@ -46,10 +52,31 @@ def _device(text: str) -> torch.device:
     return torch.device(text)
 
 
+def _sweep(text: str) -> tuple[str, list[float]]:
+    name, _, values = text.partition("=")
+    if name not in VARIABLES or not values:
+        raise argparse.ArgumentTypeError(
+            f"must be like n_u=4,8,16, for one of {', '.join(VARIABLES)}; got {text!r}"
+        )
+    return name, list(map(_level if name == "noise" else _count, values.split(",")))
+
+
+class _Version(argparse.Action):
+    """Like argparse's own action, but it reads the metadata only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        try:
+            print(f"mno-ext {importlib.metadata.version('mno-ext')}")
+        except importlib.metadata.PackageNotFoundError:
+            parser.exit(1, "mno: error: mno-ext is not installed, so it has no version\n")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mno", description="Train and use Multiple Neural Operators. Start with `mno demo`."
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(run: Callable[..., int | None]) -> argparse.ArgumentParser:
@@ -95,7 +122,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command(commands.train)
     sub.add_argument("data", metavar="DATA", type=Path, help="an .npz file with alpha, u, x and y")
-    add_output(sub, "DIR", "the folder for model.safetensors and history.json")
+    add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
     budget = sub.add_mutually_exclusive_group()
     budget.add_argument("--seconds", metavar="S", type=_positive, help=seconds)
     budget.add_argument("--steps", metavar="N", type=_count, help="steps, for a reproducible run")
@@ -105,6 +132,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--learning-rate", metavar="R", type=_positive, help="the peak rate")
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+    sub.add_argument("--no-report", action="store_true", help="skip the baselines and the page")
 
     sub = command(commands.evaluate)
     add_model_and_data(sub, "an .npz file with alpha, u, x and y")
@@ -115,4 +143,39 @@ def build_parser() -> argparse.ArgumentParser:
     add_model_and_data(sub, "an .npz file with alpha, u and x")
     add_output(sub, "FILE", "the .npz file to write y to")
     add_device(sub)
+
+    sub = command(commands.study)
+    sub.add_argument(
+        "source", metavar="SOURCE", help=f"a data file, or one of {', '.join(FAMILIES)}"
+    )
+    add_output(sub, "DIR", "the folder for the table, the plot and the journal")
+    sub.add_argument("--resume", action="store_true", help="keep the fits that DIR already has")
+    sub.add_argument(
+        "--sweep",
+        metavar="NAME=V,V,...",
+        type=_sweep,
+        action="append",
+        help=f"one of {', '.join(VARIABLES)}; may be repeated. By default a quarter, half and all "
+        "of n_alpha and of n_u, which tells whether to add tasks or inputs",
+    )
+    base = sub.add_argument_group("base setting", "A size is by default the largest of its sweep.")
+    base.add_argument("--tasks", metavar="A", type=_count, help=f"n_alpha; {N_ALPHA}, or all")
+    base.add_argument("--inputs", metavar="I", type=_count, help=f"n_u, per task; {N_U}, or all")
+    base.add_argument("--points", metavar="J", type=_count, help="n_x random points; or else all")
+    base.add_argument("--noise", metavar="S", type=_level, default=0.0, help="added to training y")
+    base.add_argument("--width", metavar="W", type=_count, help="of the networks")
+    sub.add_argument("--model", choices=MODELS, default="separable", help="default: separable")
+    sub.add_argument(
+        "--repeats",
+        metavar="R",
+        type=_count,
+        default=REPEATS,
+        help=f"training sets a setting; default: {REPEATS}",
+    )
+    sub.add_argument(
+        "--steps", metavar="N", type=_count, default=STEPS, help=f"of each fit; default: {STEPS}"
+    )
+    add_seed(sub)
+    add_device(sub)
+    sub.add_argument("--quiet", action="store_true", help="show no progress bar")
     return parser

@@ -1,0 +1,173 @@
+"""Simple methods on a model's own split: the mean, the nearest neighbour and kernel ridge."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mno_ext.analysis.evaluation import Evaluation, score
+from mno_ext.analysis.fields import Fields, ScatteredFields, typical_points
+from mno_ext.analysis.prediction import Cautions
+from mno_ext.analysis.regression import Factors, KernelRidge, Neighbour, make_folds, select
+from mno_ext.data import Dataset, Samples, Split
+from mno_ext.models import Scaling
+
+# These keep the three baselines to about two seconds on one core, whatever the data's size.
+KERNEL_SAMPLES, TUNING_SAMPLES, NEIGHBOUR_SAMPLES = 2500, 500, 20_000
+_KERNEL_VALUES, _NEIGHBOUR_VALUES = 5 << 22, 5 << 24
+_INPUT_COST = 8  # a column of alpha or u takes about as long as this many values of y
+_FEWEST_SAMPLES = 128
+_SKETCH = 64  # tuning sees the outputs through this many random projections
+# With fewer points of its own than this, a sample is no field: x becomes a third input.
+FIELD_POINTS = 8
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One method's errors; `fitted` says on how much data, and `settings` what tuning chose."""
+
+    name: str
+    evaluation: Evaluation
+    fitted: str
+    settings: str
+
+
+def has_fields(data: Dataset, samples: Tensor) -> bool:
+    points = typical_points(data, samples)
+    return points >= FIELD_POINTS or (data.shared_points and points == data.points)
+
+
+def fit_baselines(
+    data: Dataset, split: Split, scaling: Scaling
+) -> tuple[list[Baseline], list[str]]:
+    """Fit and tune on `split.train` alone, and score on `split.validation`. Also returns notes."""
+    generator = torch.Generator().manual_seed(0)
+    train = split.train[torch.randperm(len(split.train), generator=generator)]
+    split = replace(split, train=train)
+    if has_fields(data, train):
+        fields = (Fields if data.shared_points else ScatteredFields)(
+            data, train[: _affordable(data, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)], scaling
+        )
+        fits = _fit(fields, split, scaling, ("alpha", "u"), f"{len(train):,} samples", generator)
+        notes = [fields.note] if fields.note else []
+        return [
+            Baseline(name, _score_fields(fields, split.validation, vectors), *texts)
+            for name, vectors, *texts in fits
+        ], notes
+
+    # Each point becomes a sample, whose "field" is one value.
+    total = len(train) * data.points if data.mask is None else int(_mask(data, train).sum())
+    held = data.take(split.validation)
+    chunks = data.chunks(train[: _affordable(data, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)])
+    parts = [_single_points(chunk) for chunk in (*chunks, held)]
+    rows = Dataset(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+    count = len(rows) - len(parts[-1]["y"])
+    train = torch.randperm(count, generator=generator)
+    rows_split = replace(split, train=train, validation=torch.arange(count, len(rows)))
+    fields = Fields(rows, train[: _affordable(rows, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)], scaling)
+    mask, baselines = _mask(data, split.validation), []
+    inputs = ("alpha", "u", "x")
+    for name, vectors, *texts in _fit(
+        fields, rows_split, scaling, inputs, f"{total:,} points", generator
+    ):
+        predicted = torch.zeros(*mask.shape, len(fields.scale), dtype=torch.float64)
+        predicted[mask] = fields.decode(vectors, held)[:, 0]
+        evaluation = score(split.validation, [(held, predicted)], Cautions())
+        baselines.append(Baseline(name, evaluation, *texts))
+    return baselines, ["Samples have few points each, so the baselines take x as a further input."]
+
+
+def _mask(data: Dataset, samples: Tensor) -> Tensor:
+    if data.mask is None:
+        return torch.ones(len(samples), data.points, dtype=torch.bool)
+    return data.mask.flatten(0, -2)[samples]
+
+
+def _single_points(chunk: Samples) -> dict[str, Tensor]:
+    assert chunk.y is not None
+    mask = torch.ones(chunk.y.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
+    rows, points = mask.nonzero().T
+    x = chunk.x.expand(len(mask), -1, -1)
+    inputs = {name: getattr(chunk, name) for name in ("alpha", "u")}
+    return {name: values[rows] for name, values in inputs.items() if values is not None} | {
+        "x": x[rows, points, None],
+        "y": chunk.y[rows, points, None],
+    }
+
+
+def _affordable(data: Dataset, samples: int, values: int) -> int:
+    columns = (data.alpha_dim or 0) + (data.u_dim or 0)
+    each = max(data.points * (data.channels or 1), _INPUT_COST * columns)
+    return min(samples, max(_FEWEST_SAMPLES, values // each))
+
+
+def _fit(
+    fields: Fields,
+    split: Split,
+    scaling: Scaling,
+    inputs: tuple[str, ...],
+    available: str,
+    generator: torch.Generator,
+) -> list[tuple[str, Tensor, str, str]]:
+    """Each method's name, its vectors for the validation samples, and how it was fitted."""
+    data = fields.data
+    pool = split.train[: _affordable(data, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)]
+    size = min(len(pool), _affordable(data, KERNEL_SAMPLES, _KERNEL_VALUES))
+    if fields.series is not None:
+        size = min(size, fields.series.affordable_samples)
+    known, queries = _factors(data, pool, split.validation, scaling, inputs)
+    vectors = fields.encode(pool[:size])
+
+    tuning = slice(min(size, TUNING_SAMPLES))
+    ids = {"tasks": data.task_ids, "inputs": data.input_ids}
+    groups = [ids[name]()[pool[tuning]] for name in split.held_out.split(" and ")]
+    folds = make_folds(groups, generator)
+    sketch = vectors[tuning]
+    if sketch.shape[1] > _SKETCH:
+        sketch = sketch @ torch.randn(sketch.shape[1], _SKETCH, generator=generator)
+    problem = select(known, tuning), sketch.double(), folds
+    neighbour, kernel = Neighbour.tuned(*problem), KernelRidge.tuned(*problem)
+
+    def used(count: int) -> str:
+        everything = available.startswith(f"{count:,} ")
+        return f"all {available}" if everything else f"a random {count:,} of {available}"
+
+    rows = neighbour.rows(known, queries)
+    nearest = vectors[rows.clamp(max=size - 1)]
+    if (beyond := rows >= size).any():
+        nearest[beyond] = fields.encode(pool[rows[beyond]])
+    caveat = "" if folds else " (too little data to tune)"
+    weights = kernel.weights(select(known, slice(size)), queries)
+    return [
+        ("Mean", torch.zeros_like(nearest), used(len(pool)), ""),
+        ("Nearest neighbour", nearest, used(len(pool)), f"{neighbour}{caveat}"),
+        ("Kernel ridge", weights.float() @ vectors, used(size), f"{kernel}{caveat}"),
+    ]
+
+
+def _factors(
+    data: Dataset, train: Tensor, held: Tensor, scaling: Scaling, inputs: tuple[str, ...]
+) -> tuple[Factors, Factors]:
+    """The inputs as the model scales them, with each factor's training spread brought to one."""
+    known, queries, samples = {}, {}, torch.cat([train, held])
+    for name in inputs:
+        if (values := getattr(data, name)) is None:
+            continue
+        affine, flat = getattr(scaling, name), values.flatten(0, -2)
+        rows = samples // (len(data) // len(flat)) if name == "alpha" else samples % len(flat)
+        scaled = (flat[rows].double() - affine.shift.cpu()) / affine.scale.cpu()
+        scaled /= float(scaled[: len(train)].var(0, correction=0).sum().sqrt()) or 1.0
+        known[name], queries[name] = scaled[: len(train)], scaled[len(train) :]
+    return known, queries
+
+
+def _score_fields(fields: Fields, samples: Tensor, vectors: Tensor) -> Evaluation:
+    def predictions() -> Iterator[tuple[Samples, Tensor]]:
+        start = 0
+        for chunk in fields.data.chunks(samples, at_most=16):
+            assert chunk.y is not None
+            yield chunk, fields.decode(vectors[start : start + len(chunk.y)], chunk)
+            start += len(chunk.y)
+
+    return score(samples, predictions(), Cautions())

@@ -1,0 +1,99 @@
+"""A trained model beside the baselines, and a plain statement of which is best."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mno_ext.analysis.baselines import Baseline, fit_baselines, has_fields
+from mno_ext.analysis.evaluation import Evaluation, percent, score
+from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
+from mno_ext.data import Dataset, Split
+from mno_ext.models import OperatorModel
+
+# Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
+MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
+_SHARED_VALUES, _OWN_VALUES = 1 << 22, 1 << 17
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Errors of the model and of each baseline on the same held-out samples."""
+
+    model: Evaluation
+    baselines: list[Baseline]
+    notes: list[str]
+
+    def winner(self, channel: int | None = None) -> Baseline | None:
+        """The best baseline, if it is at least as good as the model."""
+        best = self._best(channel)
+        return best if headline(best.evaluation, channel) <= headline(self.model, channel) else None
+
+    @property
+    def verdict(self) -> str:
+        """Who wins: by mean relative L2 error, or by RMSE if every target is zero."""
+        best = self._best(None)
+        ours, theirs = headline(self.model), headline(best.evaluation)
+        if self.model.relative_l2["mean"] is None:
+            measure, shown = "RMSE", [f"{error:.3g}" for error in (ours, theirs)]
+        else:
+            measure, shown = "mean relative error", [percent(error) for error in (ours, theirs)]
+        if self.winner():
+            verb = "beats" if theirs < ours else "equals"
+            text = f"A baseline {verb} the model: {best.name.lower()} has {shown[1]} {measure}, "
+            text += f"the model {shown[0]}."
+        else:
+            text = f"The model beats all three baselines: it has {shown[0]} {measure}, "
+            text += f"and the best of them, {best.name.lower()}, has {shown[1]}"
+            text += "." if best.fitted.startswith("all") else f" (fitted on {best.fitted})."
+        channels = range(len(self.model.channel_rmse))
+        if len(channels) > 1 and (lost := [str(c) for c in channels if self.winner(c)]):
+            text += f" Channels on which a baseline does at least as well: {', '.join(lost)}."
+        return text
+
+    def _best(self, channel: int | None) -> Baseline:
+        return min(self.baselines, key=lambda baseline: headline(baseline.evaluation, channel))
+
+
+def headline(evaluation: Evaluation, channel: int | None = None) -> float:
+    """The mean relative L2 error, or the RMSE where that is undefined."""
+    errors = evaluation.errors if channel is None else evaluation.channel_errors[:, channel]
+    rmse = evaluation.rmse if channel is None else float(evaluation.channel_rmse[channel])
+    error = rmse if errors.isnan().all() else float(errors.nanmean())
+    return math.inf if math.isnan(error) else error
+
+
+def scored_samples(data: Dataset, split: Split) -> Tensor:
+    """The validation samples, or an evenly spread part of them if they are many or large."""
+    held = split.validation
+    values = _SHARED_VALUES if data.shared_points else _OWN_VALUES
+    limit = MAX_SAMPLES if data.shared_points and data.mask is None else MAX_SAMPLES // 4
+    if not has_fields(data, held):
+        limit = MAX_SAMPLES // min(data.points, 4)
+    affordable = max(_FEWEST_SAMPLES, values // (data.points * (data.channels or 1)))
+    count = min(len(held), limit, affordable)
+    return held[torch.arange(count) * len(held) // count]
+
+
+def validate(model: OperatorModel, data: Dataset, split: Split) -> Evaluation:
+    """The errors on `scored_samples`. It does not warn: they may well lie beyond the others."""
+    if data.y is None:
+        raise ValueError("array y is missing; a comparison needs it")
+    check_compatible(model, data)
+    if max(split.train.max(), split.validation.max()) >= len(data):
+        raise ValueError(f"the split is of other data: this has only {len(data)} samples")
+    samples, cautions = scored_samples(data, split), Cautions()
+    chunks = predict_chunks(model, data, samples, cautions)
+    return score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+
+
+def compare(model: OperatorModel, data: Dataset, split: Split) -> Comparison:
+    """Score a fitted model and the baselines on `split`, which is its `History.split`."""
+    if model.scaling is None:
+        raise ValueError("the model has no scaling, so it was not fitted; call fit first")
+    evaluation = validate(model, data, split)
+    baselines, notes = fit_baselines(
+        data, replace(split, validation=evaluation.samples), model.scaling
+    )
+    return Comparison(evaluation, baselines, notes)
