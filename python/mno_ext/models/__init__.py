@@ -4,7 +4,8 @@ from .architectures import MNO, MODELS, DeepONetC, MIONet, SeparableMNO
 from .base import OperatorModel
 from .check import CheckResult, self_check
 from .networks import MLP, ConvBranch
-from .scaling import Affine, Scaling
+from .records import Bands, TaskStatistics
+from .scaling import Affine, Scaling, choose_knees, warp
 from .storage import load, save
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "MNO",
     "MODELS",
     "Affine",
+    "Bands",
     "CheckResult",
     "ConvBranch",
     "DeepONetC",
@@ -19,7 +21,10 @@ __all__ = [
     "OperatorModel",
     "Scaling",
     "SeparableMNO",
+    "TaskStatistics",
+    "choose_knees",
     "load",
     "save",
     "self_check",
+    "warp",
 ]

@@ -2,8 +2,7 @@
 
 import copy
 import math
-import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -11,36 +10,14 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
-from ..ops.broadcast import Pairing
-from . import shapes
-from .networks import MLP, ConvBranch, fusable_weights
+from . import arguments, derivatives, pipeline, shapes
+from .networks import MLP, ConvBranch
 from .pattern import Pattern
+from .periodic import Periodicity
+from .records import Bands, TaskStatistics
 from .scaling import Scaling
 
 Model = TypeVar("Model", bound="OperatorModel")
-
-
-def _count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return int(value)
-
-
-def _per_network(name: str, value: Any, least: tuple[int, int, int]) -> int | tuple[int, ...]:
-    """One count for all networks, or one each for the alpha branch, the u branch and the trunk."""
-    if not isinstance(value, Sequence):
-        return _count(name, value)
-    if len(value) != 3:
-        raise ValueError(f"{name} must be one integer, or three for alpha, u and x, got {value!r}")
-    return tuple(_count(f"each {name}", *pair) for pair in zip(value, least, strict=True))
-
-
-def _grid(name: str, shape: Any) -> tuple[int, ...] | None:
-    if shape is None:
-        return None
-    if not isinstance(shape, Sequence) or not 1 <= len(shape) <= 3:
-        raise ValueError(f"{name} must be the sizes of one to three axes, got {shape!r}")
-    return tuple(_count(f"each size in {name}", size) for size in shape)
 
 
 class OperatorModel(nn.Module):
@@ -58,6 +35,8 @@ class OperatorModel(nn.Module):
         channels: C, for outputs of shape (..., J, C).
         alpha_shape, u_shape: the grid that the input was flattened from, in row-major order. It
             makes that branch convolutional.
+        periodic: the period, in physical units, of each axis of x along which the model repeats
+            exactly, like {1: 2.0}. That axis's Fourier features are harmonics of its period.
         theta: initial values, as a dense or a sparse COO tensor. A sparse one stays sparse.
         alpha_branch, u_branch, trunk: your own modules from rows (R, dim) to features (R, rank).
     """
@@ -71,6 +50,9 @@ class OperatorModel(nn.Module):
     u_branch: nn.Module | None
     pattern: Pattern | None
     scaling: Scaling | None
+    periodicity: Periodicity | None
+    statistics: TaskStatistics | None = None
+    bands: Bands | None = None
 
     def __init__(
         self,
@@ -87,6 +69,7 @@ class OperatorModel(nn.Module):
         *,
         alpha_shape: Sequence[int] | None = None,
         u_shape: Sequence[int] | None = None,
+        periodic: Mapping[int, float] | None = None,
         theta: Tensor | None = None,
         alpha_branch: nn.Module | None = None,
         u_branch: nn.Module | None = None,
@@ -101,22 +84,24 @@ class OperatorModel(nn.Module):
             )
         if clip is not None and not 0 < clip < math.inf:
             raise ValueError(f"clip must be a positive, finite number or None, got {clip!r}")
-        self.alpha_dim = None if alpha_dim is None else _count("alpha_dim", alpha_dim)
-        self.u_dim = None if u_dim is None else _count("u_dim", u_dim)
-        self.x_dim = _count("x_dim", x_dim)
-        self.width = _per_network("width", width, least=(1, 1, 1))
-        self.depth = _per_network("depth", depth, least=(0, 0, 1))
+        self.alpha_dim = None if alpha_dim is None else arguments.count("alpha_dim", alpha_dim)
+        self.u_dim = None if u_dim is None else arguments.count("u_dim", u_dim)
+        self.x_dim = arguments.count("x_dim", x_dim)
+        self.width = arguments.per_network("width", width, least=(1, 1, 1))
+        self.depth = arguments.per_network("depth", depth, least=(0, 0, 1))
         self.alpha_shape, self.u_shape = (
-            _grid("alpha_shape", alpha_shape),
-            _grid("u_shape", u_shape),
+            arguments.grid("alpha_shape", alpha_shape),
+            arguments.grid("u_shape", u_shape),
         )
+        self.grids: dict[str, tuple[int, ...]] = {}
+        self.periodic = arguments.periods(periodic, self.x_dim)
         self.activation = activation
-        self.fourier_features = _count("fourier_features", fourier_features, least=0)
+        self.fourier_features = arguments.count("fourier_features", fourier_features, least=0)
         self.clip = None if clip is None else float(clip)
-        self.channels = None if channels is None else _count("channels", channels)
+        self.channels = None if channels is None else arguments.count("channels", channels)
         ranks = self.default_ranks if ranks is None else ranks
         entries = ranks if isinstance(ranks, Sequence) else [ranks]
-        self.ranks = tuple(_count("each rank", rank) for rank in entries)
+        self.ranks = tuple(arguments.count("each rank", rank) for rank in entries)
         if len(self.ranks) not in self.rank_counts:
             raise ValueError(
                 f"{type(self).__name__} takes ranks like {self.default_ranks}, got {ranks!r}"
@@ -125,11 +110,12 @@ class OperatorModel(nn.Module):
         # The sizes (P, H, N) of the three factors as the stages see them.
         self.factors = self._factors()
         alpha_inputs, u_inputs = self._branch_inputs()
-        x_inputs = self.x_dim * (1 + 2 * self.fourier_features)
+        x_inputs = self.x_dim * (1 + 2 * self.fourier_features) + 2 * len(self.periodic or ())
         self.alpha_branch = self._network("alpha", alpha_branch, alpha_inputs, self.factors[0])
         self.u_branch = self._network("u", u_branch, u_inputs, self.factors[1])
         self.trunk = self._network("x", trunk, x_inputs, self.factors[2] * (self.channels or 1))
         self.register_buffer("frequencies", self._harmonics())
+        self._set_periodicity()
         self._set_theta(theta)
         self.scaling = None
         self._initialize(own_alpha=alpha_branch is not None, own_trunk=trunk is not None)
@@ -185,6 +171,9 @@ class OperatorModel(nn.Module):
         cycles = torch.arange(1, self.fourier_features + 1) / 2
         return (torch.eye(self.x_dim)[:, None] * cycles[:, None]).flatten(0, 1)
 
+    def _set_periodicity(self) -> None:
+        self.periodicity = Periodicity(self.periodic, self.x_dim) if self.periodic else None
+
     def _set_theta(self, theta: Tensor | None) -> None:
         fixed, shape = self._fixed_pattern(), self._theta_shape()
         self.pattern = None
@@ -215,15 +204,46 @@ class OperatorModel(nn.Module):
             for parameter in self.trunk.layers[-1].parameters():
                 parameter *= min(1.0, self.clip or 1.0) / math.sqrt(self.factors[2])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "scaling" and value is not None and value.x.knee is not None:
+            for axis in self.periodic or ():
+                if value.x.knee.expand(self.x_dim)[axis] > 0:
+                    raise ValueError(f"axis {axis} of x is periodic, so it cannot be warped")
+        super().__setattr__(name, value)
+
     @property
     def config(self) -> dict[str, Any]:
         """The constructor's arguments that fix the architecture."""
         names = "alpha_dim u_dim x_dim ranks width depth activation fourier_features clip channels"
-        grids = [name for name in ("alpha_shape", "u_shape") if getattr(self, name)]
-        return {name: getattr(self, name) for name in names.split() + grids}
+        optional = [name for name in ("alpha_shape", "u_shape", "periodic") if getattr(self, name)]
+        return {name: getattr(self, name) for name in names.split() + optional}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.config.items())
+
+    def remember_grids(
+        self, alpha_shape: Sequence[int] | None = None, u_shape: Sequence[int] | None = None
+    ) -> None:
+        """Note the grids of the training data, whatever kind the branches are."""
+        self.check_grids(alpha_shape, u_shape)
+        for name, shape in (("alpha", alpha_shape), ("u", u_shape)):
+            if shape is not None:
+                grid = tuple(arguments.count(f"each size in {name}_shape", n) for n in shape)
+                if math.prod(grid) != (size := getattr(self, f"{name}_dim")):
+                    raise ValueError(f"{name}_shape {grid} does not match {name}_dim={size}")
+                self.grids[name] = grid
+
+    def check_grids(
+        self, alpha_shape: Sequence[int] | None = None, u_shape: Sequence[int] | None = None
+    ) -> None:
+        """Refuse inputs on another grid than the model's, even one with as many values."""
+        for name, shape in (("alpha", alpha_shape), ("u", u_shape)):
+            known = self.grids.get(name, getattr(self, f"{name}_shape"))
+            if shape and known and [n for n in shape if n != 1] != [n for n in known if n != 1]:
+                raise ValueError(
+                    f"{name} is on a grid of {tuple(shape)}, but the model takes a grid of "
+                    f"{known}; resample {name} onto that grid"
+                )
 
     @torch.no_grad()
     def pruned(self: Model, density: float) -> Model:
@@ -242,6 +262,7 @@ class OperatorModel(nn.Module):
         theta = nn.Parameter(values[kept], self.theta.requires_grad)
         model = copy.deepcopy(self, {id(self.theta): theta})
         model.pattern = Pattern(indices, self.factors, stored=True)
+        model.bands = None
         return model
 
     # The forward pass.
@@ -266,10 +287,7 @@ class OperatorModel(nn.Module):
             standardized: take and return the units of `scaling` instead of physical ones.
         """
         like = self._like()
-        shapes.check_input("alpha", alpha, self.alpha_dim, like.device)
-        shapes.check_input("u", u, self.u_dim, like.device)
-        shapes.check_input("x", x, self.x_dim, like.device)
-        leading = shapes.leading_shape(alpha, u, x)
+        leading = pipeline.check_call(self, alpha, u, x, like.device)
         points, channels = x.shape[-2], self.channels or 1
         trailing = [points] if self.channels is None else [points, channels]
         # float32 cannot hold every float64 output, so those are scaled and clipped outside it.
@@ -279,25 +297,18 @@ class OperatorModel(nn.Module):
         wide = like.dtype != torch.float64 and any(t.dtype == torch.float64 for t in given)
 
         scaling = None if standardized else self.scaling
+        pairing, x, mask = pipeline.group_points(
+            x, mask, leading, None if scaling is None else scaling.x
+        )
         if scaling is not None:
-            alpha = (
-                None if scaling.alpha is None or alpha is None else scaling.alpha.standardize(alpha)
-            )
-            u = None if scaling.u is None or u is None else scaling.u.standardize(u)
+            alpha = pipeline.standardize(scaling.alpha, alpha)
+            u = pipeline.standardize(scaling.u, u)
             x = scaling.x.standardize(x)
-        pairing = Pairing(x.shape[:-2] if x.ndim > 2 else [1] * len(leading), leading)
-        grid = pairing.groups, pairing.right, points
-        x = pairing.arrange(x, grid[0], points, self.x_dim) if x.ndim > 2 else x[None]
-        if mask is not None:
-            mask = pairing.arrange(shapes.expand_mask(mask, [*leading, points], like.device), *grid)
-            x = torch.where(mask.any(1).unsqueeze(-1), x, 0)  # padding may hold NaN
         if target is not None:
-            target = pairing.arrange(target, *grid, channels)
+            target = pairing.arrange(target, pairing.groups, pairing.right, points, channels)
 
-        x, layers, frequencies, head = self._trunk(x.to(like.dtype))
-        coefficients = self._coefficients(alpha, u, head)
-        size = head.shape[1] // channels
-        coefficients = pairing.arrange(coefficients.expand(*leading, -1), *grid[:2], channels, size)
+        x, layers, frequencies, head = pipeline.trunk(self, x, like.dtype)
+        coefficients = pipeline.coefficients(self, alpha, u, head, pairing)
         clip = math.inf if self.clip is None else self.clip
         table = None
         if self.scaling is not None and (self.clip is not None or not standardized):
@@ -321,60 +332,26 @@ class OperatorModel(nn.Module):
             return pairing.restore(y, *trailing)
         return y if mask is None else y * (mask.numel() / mask.sum().clamp(min=1).to(y.dtype))
 
+    def derivative(
+        self,
+        alpha: Tensor | None,
+        u: Tensor | None,
+        x: Tensor,
+        order: Sequence[int] | int,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """A derivative in x of each sample, in physical units and shaped like the output.
+
+        `order` counts the derivatives along each axis: with x = (t, x), (0, 2) is the second in x
+        and (1, 1) is the mixed one. The result can be trained through, and is zero where the
+        output is masked or clipped.
+        """
+        return derivatives.derivative(self, alpha, u, x, order, mask)
+
+    def trunk_features(self, x: Tensor) -> Tensor:
+        """What the trunk reads at standardized points (..., d)."""
+        return pipeline.trunk_features(self, x, self._like().dtype)
+
     def _like(self) -> Tensor:
         """A parameter, for the model's dtype and device."""
         return self.theta if self.theta is not None else next(self.parameters())
-
-    def _trunk(self, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor | None, Tensor]:
-        """The point stage's x, layers and frequencies, and the head (N, C (W + 1)) to fold in."""
-        rank, channels = self.factors[2], self.channels or 1
-        weights = fusable_weights(self.trunk, self.activation)
-        if weights is not None:
-            head = torch.cat([weights[-2], weights[-1].unsqueeze(1)], dim=1)
-            return x, weights[:-2], self.frequencies, head.view(rank, -1)
-        size = rank * channels
-        tau = _call("trunk", self.trunk, reference.fourier(x, self.frequencies), size)
-        return (
-            tau,
-            [],
-            None,
-            torch.eye(size, size + 1, dtype=x.dtype, device=x.device).view(rank, -1),
-        )
-
-    def _coefficients(self, alpha: Tensor | None, u: Tensor | None, head: Tensor) -> Tensor:
-        """The vector (..., C (W + 1)) that each (alpha, u) applies to the trunk's last layer."""
-        alpha, u = self._branch_rows(alpha, u)
-        axes = [list(rows.shape[:-1]) for rows in (alpha, u) if rows is not None]
-        ones = [1] * len(axes[0])
-        pairing = Pairing(ones if alpha is None else axes[0], ones if u is None else axes[-1])
-
-        def branch(name: str, rows: Tensor | None, count: int, rank: int) -> list[Tensor]:
-            if rows is None:
-                return [head.new_ones(1, 1, 1)]
-            rows = pairing.arrange(rows.to(head.dtype), pairing.groups, count, rows.shape[-1])
-            weights = fusable_weights(getattr(self, name), self.activation)
-            if weights is None:
-                return [_call(name, getattr(self, name), rows, rank)]
-            return [rows, *weights]
-
-        theta: Tensor | None = self.theta
-        if theta is not None and theta.ndim == 2:
-            theta = theta[None]
-        coefficients = ops.sample_stage(
-            branch("alpha_branch", alpha, pairing.left, self.factors[0]),
-            branch("u_branch", u, pairing.right, self.factors[1]),
-            *(head, theta, None if self.pattern is None else self.pattern.plan, self.activation),
-        )
-        return pairing.restore(coefficients, head.shape[1])
-
-
-def _call(name: str, network: nn.Module, rows: Tensor, rank: int) -> Tensor:
-    """Run a module that the kernels cannot fuse on rows (G, R, dim)."""
-    flat = rows.flatten(0, 1)
-    features = network(flat)
-    if features.shape != (flat.shape[0], rank):
-        raise ValueError(
-            f"{name} must map {tuple(flat.shape)} to {(flat.shape[0], rank)}, "
-            f"but returned {tuple(features.shape)}"
-        )
-    return features.to(rows.dtype).unflatten(0, rows.shape[:2])

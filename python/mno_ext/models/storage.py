@@ -1,4 +1,4 @@
-"""A model as one safetensors file; docs/models.md specifies the format."""
+"""A model as one safetensors file; docs/model-file.md specifies the format."""
 
 import json
 import os
@@ -13,10 +13,12 @@ from .._files import atomic_write
 from .architectures import MODELS
 from .base import OperatorModel
 from .pattern import Pattern
+from .records import Bands, TaskStatistics
 from .scaling import Affine, Scaling
 
 FORMAT_VERSION = 1
 _KEY = "mno_ext"
+_RECORDS = {"statistics": TaskStatistics, "bands": Bands}
 
 
 def save(model: OperatorModel, path: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -27,15 +29,21 @@ def save(model: OperatorModel, path: str | os.PathLike[str], overwrite: bool = F
             f"save takes one of {[kind.__name__ for kind in names]}, got {type(model).__name__}; "
             "pass the model inside a compiled or DDP wrapper, or save a subclass's state_dict"
         )
-    # Copied, because safetensors refuses tensors that share memory.
-    tensors = {k: v.detach().cpu().contiguous().clone() for k, v in model.state_dict().items()}
-    _check_finite(tensors)
-    header = {
+    header: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "model": names[type(model)],
         "config": model.config,
         "own_modules": _own_modules(model),
+        "grids": model.grids,
     }
+    tensors = dict(model.state_dict())
+    for name in _RECORDS:
+        if (record := getattr(model, name)) is not None:
+            header[name] = {k: v for k, v in vars(record).items() if not torch.is_tensor(v)}
+            tensors |= {f"{name}.{k}": v for k, v in vars(record).items() if torch.is_tensor(v)}
+    # Copied, because safetensors refuses tensors that share memory.
+    tensors = {k: v.detach().cpu().contiguous().clone() for k, v in tensors.items()}
+    _check_finite(tensors)
     with atomic_write(path, overwrite) as temporary:
         temporary.write_bytes(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
 
@@ -94,6 +102,8 @@ def _build(header: Any, tensors: dict[str, Tensor], own: dict[str, Any]) -> Oper
     depths = config["depth"] if isinstance(config["depth"], list) else [config["depth"]]
     if max(depths) > len(tensors) and not own:
         raise ValueError("its header declares more layers than it holds")
+    if "periodic" in config:  # JSON's keys are text
+        config["periodic"] = {int(k): period for k, period in dict(config["periodic"]).items()}
     _check_finite(tensors)
 
     # The meta device allocates nothing, so a header cannot ask for more than the file holds,
@@ -117,6 +127,16 @@ def _build(header: Any, tensors: dict[str, Tensor], own: dict[str, Any]) -> Oper
         indices = tensors["pattern.indices"] if stored else model._fixed_pattern()
         assert indices is not None
         model.pattern = Pattern(indices, model.factors, stored=stored)
+    model._set_periodicity()
+    grids = dict(header.get("grids", {}))
+    model.remember_grids(grids.get("alpha"), grids.get("u"))
+    for name, kind_of_record in _RECORDS.items():
+        if name in header:
+            keys = [key for key in tensors if key.startswith(f"{name}.")]
+            held = {key.removeprefix(f"{name}."): tensors.pop(key) for key in keys}
+            record = kind_of_record(**header[name], **held)
+            record.check(model.alpha_dim, model.channels or 1)
+            setattr(model, name, record)
     model.load_state_dict(tensors, assign=True)
     return model.eval()
 
@@ -128,7 +148,11 @@ def _scaling(model: OperatorModel, tensors: dict[str, Tensor]) -> Scaling:
         table = tensors[f"scaling.{name}.table"]
         if table.shape not in ((4, size), (4, 1)) or table.dtype != torch.float64:
             raise ValueError(f"the scaling of {name} must be float64 of shape (4, {size})")
-        return Affine(*table)
+        knee = tensors.get(f"scaling.{name}.knee")
+        if knee is not None and (knee.shape != table.shape[1:] or knee.dtype != table.dtype):
+            raise ValueError(f"the knees of {name} must be float64, one for each column")
+        shift, scale, low, high = table
+        return Affine(shift, scale, low, high, knee)
 
     return Scaling(
         alpha=affine("alpha", model.alpha_dim),
