@@ -7,6 +7,7 @@
 
 #include <climits>
 #include <deque>
+#include <string_view>
 
 #include "backend.h"
 
@@ -20,18 +21,46 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(std::string("mno_ext: ") + message);
 }
 
+inline Precision precision_of(int code) {
+  require(code >= 0 && code <= static_cast<int>(Precision::kBf16), "unknown precision");
+  return static_cast<Precision>(code);
+}
+
+#define MNO_QUOTE(text) #text
+#define MNO_EXPAND_AND_QUOTE(macro) MNO_QUOTE(macro)
+// Whose memory this module's kernels can read. The emulated GPU reads the host's.
+constexpr const char* kDeviceType =
+    std::string_view(MNO_EXPAND_AND_QUOTE(MNO_MODULE)) == "_cuda" ? "cuda" : "cpu";
+
+// The attributes that are read from every tensor. Making a string costs more than the lookup.
+struct Names {
+  static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
+  static const Names& get() {
+    static const Names names;
+    return names;
+  }
+
+  py::handle shape = intern("shape"), dtype = intern("dtype"), device = intern("device"),
+             is_contiguous = intern("is_contiguous"), is_neg = intern("is_neg"),
+             data_ptr = intern("data_ptr"), storage = intern("untyped_storage"),
+             storage_offset = intern("storage_offset"), nbytes = intern("nbytes");
+};
+
 // The context of one call, made from (a tensor on the device, stream, precision, threads).
 class Call final : public Context {
  public:
-  explicit Call(const py::tuple& context) : torch_(py::module_::import("torch")) {
+  explicit Call(const py::tuple& context)
+      : torch_(py::module_::import("torch")),
+        tensor_type_(torch_.attr("Tensor")),
+        float32_(torch_.attr("float32")) {
     require(context.size() == 4, "the context is (tensor, stream, precision, threads)");
     like_ = context[0];
     place_ = like_.attr("device");
+    require(place_.attr("type").cast<std::string>() == kDeviceType,
+            "the call's device is not one that this module runs on");
     device = greater(like_.attr("get_device")().cast<int>(), 0);
     stream = reinterpret_cast<void*>(context[1].cast<std::uintptr_t>());
-    const int code = context[2].cast<int>();
-    require(code >= 0 && code <= static_cast<int>(Precision::kBf16), "unknown precision");
-    precision = static_cast<Precision>(code);
+    precision = precision_of(context[2].cast<int>());
     threads = greater(context[3].cast<int>(), 1);
   }
 
@@ -42,7 +71,7 @@ class Call final : public Context {
 
   // The sizes of a tensor with `axes` axes, none of them empty.
   static Shape shape(const py::object& tensor, std::size_t axes, const char* name) {
-    const Shape found = tensor.attr("shape").cast<Shape>();
+    const Shape found = tensor.attr(Names::get().shape).cast<Shape>();
     bool usable = found.size() == axes;
     for (const Index size : found) usable = usable && size > 0 && size <= INT_MAX;
     if (!usable) fail(name, std::to_string(axes) + " axes, each of 1 to 2^31 - 1 entries", tensor);
@@ -51,23 +80,11 @@ class Call final : public Context {
 
   template <class T>
   T* pointer(const py::object& tensor, const char* dtype, const Shape& shape, const char* name) {
-    if (!py::isinstance(tensor, torch_.attr("Tensor"))) {
-      throw py::type_error(std::string("mno_ext: ") + name + " must be a tensor");
-    }
-    if (tensor.attr("shape").cast<Shape>() != shape) {
-      fail(name, "shape " + py::str(py::tuple(py::cast(shape))).cast<std::string>(), tensor);
-    }
-    if (!tensor.attr("dtype").is(torch_.attr(dtype)) || !place_.equal(tensor.attr("device")) ||
-        !tensor.attr("is_contiguous")().cast<bool>()) {
-      fail(name, std::string("contiguous ") + dtype + " data on the call's device", tensor);
-    }
-    const auto address = tensor.attr("data_ptr")().cast<std::uintptr_t>();
-    if (!address || address % alignof(T)) fail(name, "aligned memory behind it", tensor);
-    return reinterpret_cast<T*>(address);
+    return checked<T>(tensor, torch_.attr(dtype), shape, name);
   }
 
   float* floats(const py::object& tensor, const Shape& shape, const char* name) {
-    return pointer<float>(tensor, "float32", shape, name);
+    return checked<float>(tensor, float32_, shape, name);
   }
 
   // A tensor (outer, inner, rows, columns) whose memory is contiguous, or is so once transposed. An
@@ -114,6 +131,33 @@ class Call final : public Context {
   }
 
  private:
+  template <class T>
+  T* checked(const py::object& tensor, const py::object& dtype, const Shape& shape,
+             const char* name) {
+    const Names& n = Names::get();
+    if (!py::isinstance(tensor, tensor_type_)) {
+      throw py::type_error(std::string("mno_ext: ") + name + " must be a tensor");
+    }
+    if (tensor.attr(n.shape).cast<Shape>() != shape) {
+      fail(name, "shape " + py::str(py::tuple(py::cast(shape))).cast<std::string>(), tensor);
+    }
+    if (!dtype.is(tensor.attr(n.dtype)) || !place_.equal(tensor.attr(n.device)) ||
+        !tensor.attr(n.is_contiguous)().cast<bool>() || tensor.attr(n.is_neg)().cast<bool>()) {
+      const std::string type = py::str(dtype);
+      fail(name, "contiguous " + type + " data on the call's device", tensor);
+    }
+    // Sharded training frees a tensor's storage and leaves its shape.
+    Index count = 1;
+    for (const Index size : shape) count *= size;
+    const Index held = tensor.attr(n.storage)().attr(n.nbytes)().cast<Index>() / sizeof(T);
+    const auto address = tensor.attr(n.data_ptr)().cast<std::uintptr_t>();
+    if (!address || address % alignof(T) ||
+        held - tensor.attr(n.storage_offset)().cast<Index>() < count) {
+      fail(name, "aligned memory behind all of it", tensor);
+    }
+    return reinterpret_cast<T*>(address);
+  }
+
   [[noreturn]] static void fail(const char* name, const std::string& wanted,
                                 const py::object& tensor) {
     const py::str text("mno_ext: {} must have {}, got {} of shape {} on {}");
@@ -122,7 +166,7 @@ class Call final : public Context {
                               .cast<std::string>());
   }
 
-  py::object torch_, like_, place_;
+  py::object torch_, tensor_type_, float32_, like_, place_;
   Tensors workspace_;
   std::deque<std::vector<Layer>> layers_;
 };

@@ -192,7 +192,7 @@ PYBIND11_MODULE(MNO_MODULE, module) {
   module.def("points", mno::points);
   module.def("matmul", mno::matmul);
   module.def("fits", [](int width, int depth, int precision, int device) {
-    return mno::backend::fits(width, depth, static_cast<mno::Precision>(precision), device);
+    return mno::backend::fits(width, depth, mno::precision_of(precision), device);
   });
   mno::bind_backend(module);
 }

@@ -23,6 +23,14 @@ def _launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
         function((like, stream, precision, torch.get_num_threads()), *map(_dense, arguments))
 
 
+def _no_launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
+    """One meta tensor among real ones also comes here, and the outputs would stay unwritten."""
+    for argument in arguments:
+        for each in argument if isinstance(argument, list) else [argument]:
+            if isinstance(each, Tensor) and each.device != like.device:
+                raise ValueError(f"mno_ext: {name} got tensors on {like.device} and {each.device}")
+
+
 def _dense(argument: Any) -> Any:
     if isinstance(argument, list):
         return [tensor.contiguous() for tensor in argument]
@@ -37,7 +45,7 @@ def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
         name = function.__name__
         torch.library.define(f"mno_ext::{name}", schema)
         torch.library.impl(f"mno_ext::{name}", ("cpu", "cuda"), lambda *a: function(_launch, *a))
-        torch.library.register_fake(f"mno_ext::{name}", lambda *a: function(lambda *_: None, *a))
+        torch.library.register_fake(f"mno_ext::{name}", lambda *a: function(_no_launch, *a))
         return getattr(torch.ops.mno_ext, name).default
 
     return register
@@ -140,12 +148,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a @ b for an optimiser's small matrices, without autograd.
 
     On a CPU this takes the contraction's kernel, which on some processors is several times as fast
-    as torch's BLAS. Operands have two to four axes, and may be transposed views.
+    as torch's BLAS. It reads float32 operands of two to four axes, and transposed views in place.
     """
-    if not a.is_cpu or a.dtype != torch.float32 or not (a.numel() and b.numel()):
+    if not all(
+        t.is_cpu and t.dtype == torch.float32 and t.numel() and 2 <= t.ndim <= 4 for t in (a, b)
+    ):
         return a @ b
     axes = max(a.ndim, b.ndim)
-    a, b = (t[(None,) * (4 - t.ndim)] for t in (a, b))
+    a, b = (t.resolve_neg()[(None,) * (4 - t.ndim)] for t in (a, b))
     a, b = (t if t.mT.is_contiguous() else t.contiguous() for t in (a, b))
     c = a.new_empty(*map(max, a.shape[:2], b.shape[:2]), a.shape[2], b.shape[3])
     libraries.library(a.device).matmul((a, 0, 0, torch.get_num_threads()), a, b, c)

@@ -10,12 +10,18 @@ from . import choice, crossover, libraries, reference
 from .autograd import Points, Samples, Settings
 
 
-def _obstacle(tensors: Sequence[Tensor], networks: Sequence[Sequence[Tensor]]) -> str | None:
+def _obstacle(
+    tensors: Sequence[Tensor],
+    networks: Sequence[Sequence[Tensor]],
+    constants: Sequence[Tensor | None],
+) -> str | None:
     """Why no kernel can run on these tensors, if none can."""
     if choice.transform_active():
         return "torch.func and forward-mode derivatives need plain torch"
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "an exported program must run without this package"
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in constants):
+        return "the kernels give no gradient to Fourier frequencies or to the output's scaling"
     device = tensors[0].device
     if tensors[0].dtype != torch.float32:
         return f"the kernels are float32, not {tensors[0].dtype}"
@@ -37,10 +43,11 @@ def _use_kernels(
     tensors: Sequence[Tensor],
     networks: Sequence[Sequence[Tensor]],
     faster: Callable[[], bool],
+    constants: Sequence[Tensor | None] = (),
 ) -> bool:
     if backend == "reference" or any(tensor.numel() == 0 for tensor in tensors):
         return False
-    obstacle = _obstacle(tensors, networks)
+    obstacle = _obstacle(tensors, networks, constants)
     if backend == "auto":
         return obstacle is None and faster()
     if obstacle is not None:
@@ -95,6 +102,7 @@ def _points(
         [coefficients, x],
         [layers],
         lambda: crossover.points_faster(x, coefficients, layers, precision),
+        constants=(frequencies, table),
     ):
         return reference.point_stage(
             *(x, coefficients, layers, frequencies, table, target, mask),
