@@ -7,6 +7,7 @@ import torch
 
 import mno_ext as mno
 from mno_ext.analysis import PredictionWarning, prediction
+from mno_ext.models import Affine
 from mno_ext.training.scaling import fit_scaling
 
 
@@ -121,3 +122,19 @@ def test_all_zero_targets_give_valid_json():
     assert report["zero_targets"] == 1 and report["relative_l2"]["max"] < 10
     assert report["channels"][1]["relative_l2"]["mean"] is None
     assert report["channels"][1]["rmse"] > 0
+
+
+def test_a_column_that_spans_decades_is_judged_by_its_logarithm():
+    model, arrays = untrained(), draw(1, 5)
+    model.scaling.alpha = Affine([12, 0], [4, 1], [1e-3, -1], [1e3, 1], knee=[1e-5, 0])
+    arrays["alpha"][:2, 0] = 2e3, 1e-9
+    with pytest.warns(PredictionWarning, match="in 3 of 15 samples .sample 3 has 1e-09 in column"):
+        mno.predict(model, mno.Dataset(**arrays))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_periodic_axis_has_no_outside():
+    model = mno.SeparableMNO(2, 16, 1, ranks=(2, 3, 4), width=8, channels=2, periodic={0: 1.0})
+    model.scaling = untrained().scaling
+    y = mno.predict(model, mno.Dataset(**draw(1, 5) | {"x": [0.25, 3.25], "y": None}))
+    torch.testing.assert_close(y[:, :, 0], y[:, :, 1], rtol=1e-4, atol=1e-5)

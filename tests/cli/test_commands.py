@@ -52,13 +52,13 @@ def test_train_evaluate_predict(run, arrays):
 
 
 def test_a_run_is_replaced_only_when_asked(run):
-    run("train data.npz --out run --steps 2")
+    run("train data.npz --out run --steps 2 --no-report")
     first = Path("run/model.safetensors").read_bytes()
     assert "--overwrite" in run("train data.npz --out run --seconds 1000", 1).err
     assert "cannot write into" in run("train data.npz --out data.npz --seconds 1000", 1).err
-    run("train data.npz --out again --steps 2")
+    run("train data.npz --out again --steps 2 --no-report")
     assert Path("again/model.safetensors").read_bytes() == first
-    run("train data.npz --out run --steps 2 --seed 1 --overwrite")
+    run("train data.npz --out run --steps 2 --seed 1 --overwrite --no-report")
     assert Path("run/model.safetensors").read_bytes() != first
 
 
@@ -115,3 +115,38 @@ def test_the_module_runs_without_matplotlib_or_a_traceback():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1 and "mno: error:" in done.stderr
     assert "Traceback" not in done.stderr and " matplotlib" not in done.stderr
+
+
+def test_training_leaves_a_report_and_survives_its_failure(run, monkeypatch):
+    verdict = run("train data.npz --out run --steps 2").out.splitlines()[-1]
+    assert verdict.startswith("A baseline beats the model")
+    assert verdict in Path("run/report.html").read_text("utf-8")
+    run("train data.npz --out run --steps 2 --overwrite --no-report")
+    assert not Path("run/report.html").exists()
+
+    monkeypatch.setattr(mno.analysis, "write_report", None)
+    done = run("train data.npz --out other --steps 2")
+    assert "its report failed" in done.err and "p95" in done.out
+    assert mno.load("other/model.safetensors").u_dim == 3
+
+
+def test_density_prunes_theta(run):
+    run("train data.npz --out run --steps 20 --density 0.01 --no-report")
+    model = mno.load("run/model.safetensors")
+    assert model.theta.numel() == pytest.approx(0.01 * np.prod(model.ranks), abs=1)
+
+
+def test_study(run):
+    line = "study data.npz --out study --sweep n_alpha=9,18 --width 4 --steps 2 --repeats 2"
+    first = run(line).out
+    assert "| n_alpha = 9 " in first and "New tasks, or more inputs per task?" in first
+    assert "exists" in run(line, 1).err
+    assert run(f"{line} --resume").out == first
+    assert "is no file, nor one of" in run("study heat --out other", 1).err
+
+
+def test_the_version_is_that_of_the_installed_package(monkeypatch, capsys):
+    monkeypatch.setattr("importlib.metadata.version", {"mno-ext": "1.2.3"}.get)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "mno-ext 1.2.3\n"

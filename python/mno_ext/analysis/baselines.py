@@ -1,19 +1,21 @@
 """Simple methods on a model's own split: the mean, the nearest neighbour and kernel ridge."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.evaluation import Evaluation, score
+from mno_ext.analysis.evaluation import Evaluation, headline, score
 from mno_ext.analysis.fields import Fields, ScatteredFields, typical_points
+from mno_ext.analysis.pooled import fit_pooled
 from mno_ext.analysis.prediction import Cautions
 from mno_ext.analysis.regression import Factors, KernelRidge, Neighbour, make_folds, select
 from mno_ext.data import Dataset, Samples, Split
 from mno_ext.models import Scaling
 
-# These keep the three baselines to about two seconds on one core, whatever the data's size.
+# These keep the three baselines to two or three seconds on one core, whatever the data's size.
 KERNEL_SAMPLES, TUNING_SAMPLES, NEIGHBOUR_SAMPLES = 2500, 500, 20_000
 _KERNEL_VALUES, _NEIGHBOUR_VALUES = 5 << 22, 5 << 24
 _INPUT_COST = 8  # a column of alpha or u takes about as long as this many values of y
@@ -32,6 +34,10 @@ class Baseline:
     fitted: str
     settings: str
 
+    @property
+    def subsampled(self) -> bool:
+        return not self.fitted.startswith("all")
+
 
 def has_fields(data: Dataset, samples: Tensor) -> bool:
     points = typical_points(data, samples)
@@ -41,8 +47,8 @@ def has_fields(data: Dataset, samples: Tensor) -> bool:
 def fit_baselines(
     data: Dataset, split: Split, scaling: Scaling
 ) -> tuple[list[Baseline], list[str]]:
-    """Fit and tune on `split.train` alone, and score on `split.validation`. Also returns notes."""
-    generator = torch.Generator().manual_seed(0)
+    """Fit on `split.train`, and score on `split.validation`. Also returns notes."""
+    generator, scaling = torch.Generator().manual_seed(0), copy.deepcopy(scaling).cpu()
     train = split.train[torch.randperm(len(split.train), generator=generator)]
     split = replace(split, train=train)
     if has_fields(data, train):
@@ -50,14 +56,15 @@ def fit_baselines(
             data, train[: _affordable(data, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)], scaling
         )
         fits = _fit(fields, split, scaling, ("alpha", "u"), f"{len(train):,} samples", generator)
-        notes = [fields.note] if fields.note else []
-        return [
+        mean, neighbour, *kernels = (
             Baseline(name, _score_fields(fields, split.validation, vectors), *texts)
             for name, vectors, *texts in fits
-        ], notes
+        )
+        kernel = min(kernels, key=lambda baseline: headline(baseline.evaluation))
+        return [mean, neighbour, kernel], [fields.note] if fields.note else []
 
     # Each point becomes a sample, whose "field" is one value.
-    total = len(train) * data.points if data.mask is None else int(_mask(data, train).sum())
+    total = int(data.point_counts()[train].sum())
     held = data.take(split.validation)
     chunks = data.chunks(train[: _affordable(data, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)])
     parts = [_single_points(chunk) for chunk in (*chunks, held)]
@@ -66,7 +73,7 @@ def fit_baselines(
     train = torch.randperm(count, generator=generator)
     rows_split = replace(split, train=train, validation=torch.arange(count, len(rows)))
     fields = Fields(rows, train[: _affordable(rows, NEIGHBOUR_SAMPLES, _NEIGHBOUR_VALUES)], scaling)
-    mask, baselines = _mask(data, split.validation), []
+    mask, baselines = _mask(held), []
     inputs = ("alpha", "u", "x")
     for name, vectors, *texts in _fit(
         fields, rows_split, scaling, inputs, f"{total:,} points", generator
@@ -78,15 +85,14 @@ def fit_baselines(
     return baselines, ["Samples have few points each, so the baselines take x as a further input."]
 
 
-def _mask(data: Dataset, samples: Tensor) -> Tensor:
-    if data.mask is None:
-        return torch.ones(len(samples), data.points, dtype=torch.bool)
-    return data.mask.flatten(0, -2)[samples]
+def _mask(chunk: Samples) -> Tensor:
+    assert chunk.y is not None
+    return torch.ones(chunk.y.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
 
 
 def _single_points(chunk: Samples) -> dict[str, Tensor]:
     assert chunk.y is not None
-    mask = torch.ones(chunk.y.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
+    mask = _mask(chunk)
     rows, points = mask.nonzero().T
     x = chunk.x.expand(len(mask), -1, -1)
     inputs = {name: getattr(chunk, name) for name in ("alpha", "u")}
@@ -139,11 +145,15 @@ def _fit(
         nearest[beyond] = fields.encode(pool[rows[beyond]])
     caveat = "" if folds else " (too little data to tune)"
     weights = kernel.weights(select(known, slice(size)), queries)
-    return [
+    fits = [
         ("Mean", torch.zeros_like(nearest), used(len(pool)), ""),
         ("Nearest neighbour", nearest, used(len(pool)), f"{neighbour}{caveat}"),
         ("Kernel ridge", weights.float() @ vectors, used(size), f"{kernel}{caveat}"),
     ]
+    if fields.series is not None:
+        pooled, count, kernel = fit_pooled(fields, pool, split.validation, known, queries, kernel)
+        fits.append(("Kernel ridge", pooled, used(count), f"points together, {kernel}"))
+    return fits
 
 
 def _factors(
@@ -154,9 +164,13 @@ def _factors(
     for name in inputs:
         if (values := getattr(data, name)) is None:
             continue
-        affine, flat = getattr(scaling, name), values.flatten(0, -2)
-        rows = samples // (len(data) // len(flat)) if name == "alpha" else samples % len(flat)
-        scaled = (flat[rows].double() - affine.shift.cpu()) / affine.scale.cpu()
+        count = values.shape[:-1].numel()
+        rows = samples // (len(data) // count) if name == "alpha" else samples % count
+        scaled = torch.empty(len(rows), values.shape[-1], dtype=torch.float64)
+        for numbers, block in data.row_blocks(name):  # `take` would also read every y
+            inside = (numbers[0] <= rows) & (rows <= numbers[-1])
+            scaled[inside] = block[rows[inside] - numbers[0]].flatten(1).double()
+        scaled = getattr(scaling, name).standardize(scaled)
         scaled /= float(scaled[: len(train)].var(0, correction=0).sum().sqrt()) or 1.0
         known[name], queries[name] = scaled[: len(train)], scaled[len(train) :]
     return known, queries

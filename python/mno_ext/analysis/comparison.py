@@ -1,13 +1,12 @@
 """A trained model beside the baselines, and a plain statement of which is best."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from mno_ext.analysis.baselines import Baseline, fit_baselines, has_fields
-from mno_ext.analysis.evaluation import Evaluation, percent, score
+from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
 from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
 from mno_ext.data import Dataset, Split
 from mno_ext.models import OperatorModel
@@ -15,6 +14,7 @@ from mno_ext.models import OperatorModel
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
 _SHARED_VALUES, _OWN_VALUES = 1 << 22, 1 << 17
+_CONSTANT = 1e-12  # a channel that the mean predicts this well has nothing to win
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,13 @@ class Comparison:
     """Errors of the model and of each baseline on the same held-out samples."""
 
     model: Evaluation
-    baselines: list[Baseline]
+    baselines: list[Baseline]  # the mean, the nearest neighbour and kernel ridge
     notes: list[str]
 
     def winner(self, channel: int | None = None) -> Baseline | None:
-        """The best baseline, if it is at least as good as the model."""
+        """The best baseline, if it is at least as good as the model, on all or one channel."""
+        if channel is not None and headline(self.baselines[0].evaluation, channel) < _CONSTANT:
+            return None
         best = self._best(channel)
         return best if headline(best.evaluation, channel) <= headline(self.model, channel) else None
 
@@ -46,7 +48,7 @@ class Comparison:
         else:
             text = f"The model beats all three baselines: it has {shown[0]} {measure}, "
             text += f"and the best of them, {best.name.lower()}, has {shown[1]}"
-            text += "." if best.fitted.startswith("all") else f" (fitted on {best.fitted})."
+            text += f" (fitted on {best.fitted})." if best.subsampled else "."
         channels = range(len(self.model.channel_rmse))
         if len(channels) > 1 and (lost := [str(c) for c in channels if self.winner(c)]):
             text += f" Channels on which a baseline does at least as well: {', '.join(lost)}."
@@ -54,14 +56,6 @@ class Comparison:
 
     def _best(self, channel: int | None) -> Baseline:
         return min(self.baselines, key=lambda baseline: headline(baseline.evaluation, channel))
-
-
-def headline(evaluation: Evaluation, channel: int | None = None) -> float:
-    """The mean relative L2 error, or the RMSE where that is undefined."""
-    errors = evaluation.errors if channel is None else evaluation.channel_errors[:, channel]
-    rmse = evaluation.rmse if channel is None else float(evaluation.channel_rmse[channel])
-    error = rmse if errors.isnan().all() else float(errors.nanmean())
-    return math.inf if math.isnan(error) else error
 
 
 def scored_samples(data: Dataset, split: Split) -> Tensor:

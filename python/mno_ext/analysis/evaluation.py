@@ -101,6 +101,14 @@ def score(
     )
 
 
+def headline(evaluation: Evaluation, channel: int | None = None) -> float:
+    """The mean relative L2 error, or the RMSE where that is undefined."""
+    errors = evaluation.errors if channel is None else evaluation.channel_errors[:, channel]
+    rmse = evaluation.rmse if channel is None else float(evaluation.channel_rmse[channel])
+    error = rmse if errors.isnan().all() else float(errors.nanmean())
+    return math.inf if math.isnan(error) else error
+
+
 def percent(fraction: float | None) -> str:
     if fraction is None or math.isnan(fraction):
         return "undefined"

@@ -18,14 +18,16 @@ FIT_POINTS, TERMS = 512, 256
 _TUNING_SAMPLES, _MEAN_POINTS = 12, 1 << 14
 _ROUNDING = 1e-6  # of float32 sums, relative to the trace, which bounds the largest eigenvalue
 _BASIS_POINTS = 1 << 12  # points at a time, so that the basis stays in cache
-_INTERPOLATION_FLOPS = 3e10  # for all the samples of a kernel fit: about a second
+_INTERPOLATION_FLOPS = 2e10  # for all the samples of a kernel fit: about a second
 
 
-class _Series:
+class Series:
     """Penalised least squares in Chebyshev polynomials of x, one sample at a time."""
 
     def __init__(self, data: Dataset, scaling: Scaling, points: int) -> None:
-        self.low, self.span = scaling.x.low.cpu(), (scaling.x.high - scaling.x.low).cpu()
+        self.standardize = scaling.x.standardize
+        self.low = self.standardize(scaling.x.low)
+        self.span = self.standardize(scaling.x.high) - self.low
         self.degrees = _lowest_degrees(self.span > 0, min(TERMS, 4 * points))  # (M, d)
         self.points = min(points, FIT_POINTS)
         self.order = torch.rand(data.points, generator=torch.Generator().manual_seed(0))
@@ -39,7 +41,8 @@ class _Series:
 
     def basis(self, x: Tensor) -> Tensor:
         """(..., J, d) -> (..., M, J), in float32."""
-        angles = (2 * (x - self.low) / self.span - 1).nan_to_num().clamp(-1, 1).acos().float()
+        place = (self.standardize(x.double()) - self.low) / self.span
+        angles = (2 * place - 1).nan_to_num().clamp(-1, 1).acos().float()
         product = torch.ones(())
         for axis, degrees in enumerate(self.degrees.T):
             table = torch.arange(int(degrees.max()) + 1)[:, None] * angles[..., None, :, axis]
@@ -56,9 +59,8 @@ class _Series:
         values = values[rows, picked].masked_fill(~counts[..., None], 0)
         return basis.mul_(counts[:, None]), values.float()
 
-    def tune(self, chunk: Samples, values: Tensor) -> None:
+    def tune(self, basis: Tensor, values: Tensor) -> None:
         """Choose the penalty that best predicts a fifth of the points from the others."""
-        basis, values = self.observed(chunk, values, self.points)
         held = torch.arange(self.points) % 5 == 0
         known = basis[..., ~held]
         gram, moments = known @ known.mT, known @ values[:, ~held]
@@ -70,9 +72,8 @@ class _Series:
         choices = itertools.product((1e-7, 1e-5, 1e-3, 1e-1), (2, 4, 6))
         self.penalty = min((size * self.roughness**power for size, power in choices), key=error)
 
-    def fit(self, chunk: Samples, values: Tensor) -> Tensor:
-        """(B, J, C) -> (B, M, C)."""
-        basis, values = self.observed(chunk, values, self.points)
+    def fit(self, basis: Tensor, values: Tensor) -> Tensor:
+        """What `observed` returns -> coefficients (B, M, C)."""
         return _solve(basis @ basis.mT, basis @ values, self.penalty)
 
     def evaluate(self, coefficients: Tensor, x: Tensor) -> Tensor:
@@ -108,24 +109,25 @@ def _lowest_degrees(varies: Tensor, count: int) -> Tensor:
 
 def typical_points(data: Dataset, samples: Tensor) -> int:
     """The median number of points that count in these samples."""
-    return data.points if data.mask is None else int(data.mask.sum(-1).flatten()[samples].median())
+    return int(data.point_counts()[samples].median())
 
 
 class Fields:
     """Outputs on shared points: a vector is the values, with masked ones interpolated."""
 
     def __init__(self, data: Dataset, train: Tensor, scaling: Scaling) -> None:
-        self.data, self.shift, self.scale = data, scaling.y.shift.cpu(), scaling.y.scale.cpu()
-        self.series: _Series | None = None
+        self.data, self.shift, self.scale = data, scaling.y.shift, scaling.y.scale
+        self.series: Series | None = None
         self.note = ""
         if self._fit_mean(train, scaling):
-            self.series = _Series(data, scaling, typical_points(data, train))
-            chunk = data.take(train[:_TUNING_SAMPLES])
-            self.series.tune(chunk, self._deviations(chunk))
+            self.series = Series(data, scaling, typical_points(data, train))
+            self.series.tune(*self.observed(data.take(train[:_TUNING_SAMPLES]), self.series.points))
             self.note = (
-                "Samples differ in their points, so the baselines interpolate each training sample "
-                f"with {len(self.series.degrees)} polynomials, from up to {self.series.points} of "
-                "its points. That limits them on sharp or sparsely observed fields."
+                "Samples differ in their points, so the baselines interpolate with "
+                f"{len(self.series.degrees)} polynomials, from up to {self.series.points} points of "
+                "a sample. That limits them on sharp fields. Kernel ridge was fitted both to "
+                "samples interpolated one by one and to all points together; the held-out samples "
+                "chose between the two, and the ridge of the second."
             )
 
     def _fit_mean(self, train: Tensor, scaling: Scaling) -> bool:
@@ -142,11 +144,18 @@ class Fields:
         self.mean = torch.where(counts > 0, total / counts, self.shift)
         return bool(((counts > 0) & (counts < len(train))).any())
 
-    def _mean(self, chunk: Samples) -> Tensor:
-        return self.mean
-
     def _deviations(self, chunk: Samples) -> Tensor:
-        return (_outputs(chunk) - self._mean(chunk)).div_(self.scale).float()
+        return (_outputs(chunk) - self.mean).div_(self.scale).float()
+
+    def observed(self, chunk: Samples, points: int) -> tuple[Tensor, Tensor]:
+        """`Series.observed` for the chunk's deviations."""
+        assert self.series is not None
+        return self.series.observed(chunk, self._deviations(chunk), points)
+
+    def from_series(self, coefficients: Tensor) -> Tensor:
+        """Deviations as series (B, M, C) -> (B, F) vectors."""
+        assert self.series is not None
+        return self.series.evaluate(coefficients, self.data.x).flatten(1)
 
     def encode(self, samples: Tensor) -> Tensor:
         """(S,) sample numbers -> (S, F) vectors."""
@@ -159,7 +168,8 @@ class Fields:
             return values
         if self.series is None:
             return values.masked_fill_(~chunk.mask[..., None], 0)
-        filled = self.series.evaluate(self.series.fit(chunk, values), chunk.x)
+        coefficients = self.series.fit(*self.series.observed(chunk, values, self.series.points))
+        filled = self.series.evaluate(coefficients, chunk.x)
         return torch.where(chunk.mask[..., None], values, filled)
 
     def decode(self, vectors: Tensor, chunk: Samples) -> Tensor:
@@ -170,11 +180,11 @@ class Fields:
 class ScatteredFields(Fields):
     """Outputs on each sample's own points: a vector is the coefficients of a series."""
 
-    series: _Series
+    series: Series
 
     def _fit_mean(self, train: Tensor, scaling: Scaling) -> bool:
         points = typical_points(self.data, train)
-        series, each = _Series(self.data, scaling, points), min(points, 32)
+        series, each = Series(self.data, scaling, points), min(points, 32)
         gram, moments = torch.zeros(()), torch.zeros(())
         for chunk in self.data.chunks(train[: _MEAN_POINTS // each], at_most=64):
             basis, y = series.observed(chunk, (_outputs(chunk) - self.shift) / self.scale, each)
@@ -183,11 +193,16 @@ class ScatteredFields(Fields):
         self.mean = _solve(gram, moments, 0.1 * series.roughness**2)
         return True
 
-    def _mean(self, chunk: Samples) -> Tensor:
-        return self.decode(torch.zeros(1, self.mean.numel()), chunk)
+    def observed(self, chunk: Samples, points: int) -> tuple[Tensor, Tensor]:
+        standardized = (_outputs(chunk) - self.shift) / self.scale
+        basis, values = self.series.observed(chunk, standardized, points)
+        return basis, values - (self.mean.T @ basis).mT
+
+    def from_series(self, coefficients: Tensor) -> Tensor:
+        return coefficients.flatten(1)
 
     def _encode(self, chunk: Samples) -> Tensor:
-        return self.series.fit(chunk, self._deviations(chunk))
+        return self.series.fit(*self.observed(chunk, self.series.points))
 
     def decode(self, vectors: Tensor, chunk: Samples) -> Tensor:
         coefficients = vectors.view(-1, *self.mean.shape) + self.mean

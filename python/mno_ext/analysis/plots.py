@@ -15,6 +15,7 @@ from mno_ext.training import History
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#6b7280"
 WIDTH = 11.0  # inches
+_ERROR = "relative L2 error, %"
 _MARKERS = 10_000  # more would only hide each other
 
 
@@ -32,7 +33,7 @@ def log_scale(axes: Axes, values: np.ndarray) -> None:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     values = values[np.isfinite(values) & (values > 0)]
-    if len(values) and values.max() > 3 * values.min():
+    if len(values) and values.max() > 8 * values.min():
         axes.set_yscale("log")
         steps = (1,) if values.max() > 300 * values.min() else (1, 2, 5)
         axes.yaxis.set_major_locator(LogLocator(subs=steps))
@@ -55,16 +56,26 @@ def loss_figure(history: History) -> Figure:
     return figure
 
 
-def task_figure(ranks: np.ndarray, errors: np.ndarray, means: np.ndarray, label: str) -> Figure:
+def task_figure(ranks: np.ndarray, errors: np.ndarray, means: np.ndarray) -> Figure:
     """Each sample's error over the rank of its task, and the mean of each task in rank order."""
     figure, ((axes,),) = panels(1, 1, 3.0)
     axes.plot(ranks + 1, errors, ".", color=GREY, alpha=0.4, label="sample")
     size = 7 if len(means) < 60 else 3
     axes.plot(np.arange(len(means)) + 1, means, "D", color=BLUE, ms=size, label="task mean")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    axes.set(xlabel="tasks, from best to worst", ylabel=label)
+    axes.set(xlabel="tasks, from best to worst", ylabel=_ERROR)
     log_scale(axes, errors)
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2)
+    return figure
+
+
+def sample_figure(errors: np.ndarray) -> Figure:
+    """The errors in rising order, for data that is all one task."""
+    figure, ((axes,),) = panels(1, 1, 3.0, top=0.15)
+    axes.plot(np.arange(len(errors)) + 1, np.sort(errors), ".", color=BLUE)
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axes.set(xlabel="samples, from best to worst", ylabel=_ERROR)
+    log_scale(axes, errors)
     return figure
 
 
@@ -117,6 +128,7 @@ def _maps(
     }
     (vertical, down), (horizontal, across) = (np.unique(a, return_inverse=True) for a in x.T)
     is_grid = len(x) >= 16 and len(vertical) * len(horizontal) <= 4 * len(x)  # perhaps with holes
+    vertical_name, horizontal_name = names if is_grid else names[::-1]  # a grid as an image's rows
     for axes, (title, (values, style)) in zip(row, fields.items(), strict=True):
         if is_grid:
             image = np.full((len(vertical), len(horizontal)), np.nan)
@@ -125,10 +137,10 @@ def _maps(
         else:
             some = _thinned(len(x))
             size = np.clip(20_000 / len(some), 3, 60)
-            drawn = axes.scatter(*x[some].T[::-1], size, values[some], linewidths=0, **style)
+            drawn = axes.scatter(*x[some].T, size, values[some], linewidths=0, **style)
         axes.figure.colorbar(drawn, ax=axes)
-        axes.set(title=title, xlabel=names[1], facecolor="#d8dbe0")
-    row[0].set_ylabel(names[0])
+        axes.set(title=title, xlabel=horizontal_name, facecolor="#d8dbe0")
+    row[0].set_ylabel(vertical_name)
 
 
 def _parity(

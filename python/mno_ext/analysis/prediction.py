@@ -11,6 +11,7 @@ from torch import Tensor
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.npz import MAX_BYTES
 from mno_ext.models import Affine, OperatorModel
+from mno_ext.models.scaling import warp
 
 # One call of the model takes at most this many samples, and runs the trunk on at most this many
 # points. Plain torch then needs some tens of MB.
@@ -103,7 +104,7 @@ def predict_chunks(
                 )
             if model.scaling is not None:
                 for name in RANGE_MARGIN:
-                    _note_range(name, getattr(model.scaling, name), chunk, numbers, cautions)
+                    _note_range(name, model, chunk, numbers, cautions)
             yield numbers, chunk, y
     finally:
         for module, mode in modes.items():
@@ -131,11 +132,14 @@ def _predict_chunk(model: OperatorModel, chunk: Samples, cautions: Cautions) -> 
 
 
 def _note_range(
-    name: str, trained: Affine | None, chunk: Samples, numbers: Tensor, cautions: Cautions
+    name: str, model: OperatorModel, chunk: Samples, numbers: Tensor, cautions: Cautions
 ) -> None:
+    trained: Affine | None = getattr(model.scaling, name)
     if trained is None:
         return
-    values, low, high = getattr(chunk, name), trained.low.cpu(), trained.high.cpu()
+    values, knee = getattr(chunk, name), None if trained.knee is None else trained.knee.cpu()
+    # A column that spans decades is judged on the scale that the networks see.
+    warped, low, high = (warp(t.cpu(), knee) for t in (values, trained.low, trained.high))
     span = high - low
     if name != "x" and (trained.scale == trained.scale[0]).all():
         span = span.max()  # a sampled function, scaled as a whole
@@ -143,7 +147,9 @@ def _note_range(
     # A range wider than that of uniform values of the same spread means tails, which reach further.
     tails = (span - math.sqrt(12) * trained.scale.cpu()).clamp(min=0) / 2
     margin = RANGE_MARGIN[name] * span + tails.minimum(RANGE_MARGIN[name] * span) + rounding
-    outside = (values < low - margin) | (values > high + margin)
+    outside = (warped < low - margin) | (warped > high + margin)
+    if name == "x" and model.periodic:
+        outside[..., list(model.periodic)] = False
     if not outside.any():
         return
     if name == "x":
@@ -155,7 +161,7 @@ def _note_range(
     cautions.outside[name] = cautions.outside.get(name, 0) + len(rows)
     place = outside[rows[0]].nonzero()[0].tolist()
     column = place[-1]
-    low, high = (bound.expand(values.shape[-1])[column] for bound in (low, high))
+    low, high = (bound.expand(values.shape[-1])[column] for bound in (trained.low, trained.high))
     cautions.examples.setdefault(
         name,
         f"sample {int(numbers[rows[0]])} has {values[rows[0]][tuple(place)]:.6g} in column "

@@ -148,14 +148,14 @@ class KernelRidge:
         halfway = torch.linalg.solve_triangular(factor, right, upper=False)
         return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
 
+    def matrix(self, rows: Factors, columns: Factors) -> Tensor:
+        """The kernel between two sets of inputs."""
+        pieces = torch.arange(len(next(iter(rows.values())))).split(64)  # stays in cache
+        return torch.cat([self._kernel(_distances(select(rows, p), columns)) for p in pieces])
+
     def weights(self, known: Factors, queries: Factors) -> Tensor:
         """(queries, known): the share of each known row's value in each prediction."""
-
-        def kernel(columns: Factors) -> Tensor:
-            pieces = torch.arange(len(next(iter(known.values())))).split(64)  # stays in cache
-            return torch.cat([self._kernel(_distances(select(known, p), columns)) for p in pieces])
-
-        return self._solve(kernel(known), kernel(queries)).T
+        return self._solve(self.matrix(known, known), self.matrix(known, queries)).T
 
     def __str__(self) -> str:
         lengths = ", ".join(f"{name} {length:.3g}" for name, length in self.lengths.items())

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mno_ext._files import atomic_write
-from mno_ext.analysis.comparison import Comparison, compare, headline
-from mno_ext.analysis.evaluation import Evaluation, percent
+from mno_ext.analysis.comparison import Comparison, compare
+from mno_ext.analysis.evaluation import Evaluation, headline, percent
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel
@@ -85,6 +85,8 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
 
     defined = ~evaluation.errors.isnan()
     samples, errors = evaluation.samples[defined], evaluation.errors[defined]
+    if data.alpha is None:
+        return {"figure": plots.sample_figure(100 * errors.numpy()), "worst": []}
     _, task, counts = data.task_ids()[samples].unique(return_inverse=True, return_counts=True)
     means, order = (torch.bincount(task, errors) / counts).sort(stable=True)
     ranks = order.argsort()[task]
@@ -102,8 +104,8 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
             }
         )
     percentages = 100 * errors.numpy(), 100 * means.numpy()
-    figure = plots.task_figure(ranks.numpy(), *percentages, "relative L2 error, %")
-    return {"figure": figure, "worst": worst, "count": len(means)}
+    figure = plots.task_figure(ranks.numpy(), *percentages)
+    return {"figure": figure, "worst": worst}
 
 
 def _cases(model: OperatorModel, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:

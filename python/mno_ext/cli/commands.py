@@ -72,6 +72,7 @@ def train(arguments: Namespace) -> None:
         learning_rate=arguments.learning_rate,
         progress=not arguments.quiet,
         clip=arguments.clip,
+        **({} if arguments.density is None else {"density": arguments.density}),
     )
     save_run(model, history, folder, arguments.overwrite)
     report = (

@@ -33,6 +33,7 @@ def _number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Callab
 
 _positive = _number(float, "a positive number", lambda value: 0 < value < math.inf)
 _count = _number(int, "a positive integer", lambda value: value > 0)
+_share = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
 _level = _number(float, "a number from 0", lambda value: 0 <= value < math.inf)
 _seed = _number(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
@@ -129,6 +130,9 @@ def build_parser() -> argparse.ArgumentParser:
     add_seed(sub)
     sub.add_argument("--model", choices=MODELS, default="separable", help="default: separable")
     sub.add_argument("--clip", metavar="A", type=_positive, help="a known bound on |y|")
+    sub.add_argument(
+        "--density", metavar="D", type=_share, help="prune theta to this share of its entries"
+    )
     sub.add_argument("--learning-rate", metavar="R", type=_positive, help="the peak rate")
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")

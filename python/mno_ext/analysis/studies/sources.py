@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +16,10 @@ MAX_TEST_SAMPLES = 1024  # of a user's data
 
 
 def _digest(data: Dataset) -> str:
-    digest = hashlib.sha256(repr((data, data.alpha_shape, data.u_shape)).encode())
-    for values in data.arrays().values():
-        digest.update(np.ascontiguousarray(values.numpy()).data)
+    digest = hashlib.sha256(repr((data, data.descriptions())).encode())
+    for name in data.arrays():
+        for _, values in data.row_blocks(name):
+            digest.update(values.contiguous().numpy().data)
     return digest.hexdigest()[:16]
 
 
@@ -127,5 +127,4 @@ class Subsets:
             mask = None if mask is None else mask[rows, points]
         if setting.noise:
             y = y + setting.noise * torch.randn(y.shape, generator=generator, dtype=y.dtype)
-        shapes = {"alpha_shape": self.data.alpha_shape, "u_shape": self.data.u_shape}
-        return Dataset(alpha=alpha, u=u, x=x, y=y, mask=mask, **shapes)
+        return Dataset(alpha=alpha, u=u, x=x, y=y, mask=mask, **self.data.descriptions())
