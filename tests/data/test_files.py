@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
-from mno_ext.data import Dataset, load_data, npz, save_data
+from mno_ext.data import Dataset, arrays, load_data, save_data
 
 ARRAYS = {"alpha": np.eye(3), "u": np.ones((3, 4)), "x": np.ones((5, 1)), "y": np.ones((3, 5))}
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -111,8 +111,8 @@ def test_a_header_that_declares_an_enormous_array(path):
 
 def test_the_size_limit_covers_all_arrays_together(path, monkeypatch):
     np.savez(path, **ARRAYS)
-    monkeypatch.setattr(npz, "MAX_BYTES", 250)
-    with pytest.raises(ValueError, match=r"y of shape \(3, 5\) passes the limit"):
+    monkeypatch.setattr(arrays, "MAX_BYTES", 250)
+    with pytest.raises(ValueError, match="needs 328 bytes and passes the limit"):
         load_data(path)
 
 

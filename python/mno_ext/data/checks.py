@@ -51,8 +51,11 @@ def _as_array(name: str, values: Any) -> np.ndarray:
 def as_real(name: str, values: Any) -> Tensor:
     """A contiguous float32 tensor, or a float64 one where float32 would lose digits."""
     array = _as_array(name, values)
-    dtype = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-    return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
+    return torch.from_numpy(np.require(array, real_dtype(array.dtype), ["C", "A", "W"]))
+
+
+def real_dtype(*dtypes: np.dtype) -> np.dtype:
+    return np.dtype("f4" if all(np.can_cast(dtype, np.float32) for dtype in dtypes) else "f8")
 
 
 def as_mask(values: Any) -> Tensor:
@@ -60,28 +63,28 @@ def as_mask(values: Any) -> Tensor:
     mask = array != 0
     if array.dtype != bool and (array != mask).any():
         raise ValueError("mask must be boolean, or hold only 0 and 1")
-    if not mask.any():
-        raise ValueError("mask is False everywhere; True marks the points that count")
     return torch.from_numpy(np.require(mask, bool, ["C"]))
 
 
-def as_grid(name: str, grid: Any, values: Tensor | None) -> tuple[int, ...] | None:
-    """The grid that the flattened input `name` came from."""
-    if grid is None:
+def as_sizes(label: str, sizes: Any, values: Tensor | None) -> tuple[int, ...] | None:
+    """`u_shape` and the like: a grid, whose sizes multiply to the sensors, or parts, which add."""
+    if sizes is None:
         return None
+    name, kind = label.split("_")
     if values is None:
-        raise ValueError(f"{name}_shape is given, but {name} is missing")
-    array = np.atleast_1d(_as_array(f"{name}_shape", grid))
+        raise ValueError(f"{label} is given, but {name} is missing")
+    array = np.atleast_1d(_as_array(label, sizes))
     whole = np.isfinite(array) & (array >= 1) & (array == np.floor(array))
-    if array.ndim != 1 or len(array) > 8 or not whole.all():
-        raise ValueError(f"{name}_shape must be a list of up to 8 positive integers")
-    shape = tuple(int(size) for size in array)
-    if math.prod(shape) != values.shape[-1]:
+    most = 8 if kind == "shape" else values.shape[-1]
+    if array.ndim != 1 or len(array) > most or not whole.all():
+        raise ValueError(f"{label} must be a list of up to {most} positive integers")
+    result = tuple(int(size) for size in array)
+    sensors = math.prod(result) if kind == "shape" else sum(result)
+    if sensors != values.shape[-1]:
         raise ValueError(
-            f"{name}_shape {shape} has {math.prod(shape)} sensors, "
-            f"but {name} has shape {tuple(values.shape)}"
+            f"{label} {result} has {sensors} sensors, but {name} has shape {tuple(values.shape)}"
         )
-    return shape
+    return result
 
 
 def _match(layout: Layout, shapes: Shapes) -> dict[str, int]:
@@ -123,6 +126,10 @@ def _layout_without_u(shapes: Shapes) -> Layout:
 
 def find_layout(shapes: Shapes) -> tuple[Layout, tuple[int, ...]]:
     """The layout of arrays with these shapes, and its sample axes: (A, I) or (S,)."""
+    shapes = {
+        name: (*shape, 1) if name in ("alpha", "x") and len(shape) == 1 else shape
+        for name, shape in shapes.items()
+    }
     if "u" not in shapes:
         layout = _layout_without_u(shapes)
     elif len(shapes["u"]) in (2, 3):
@@ -136,15 +143,14 @@ def find_layout(shapes: Shapes) -> tuple[Layout, tuple[int, ...]]:
     return layout, (sizes["S"],) if layout == "rows" else (sizes["A"], sizes["I"])
 
 
-def check_finite(name: str, values: Tensor, counted: Tensor | None = None) -> None:
-    """Refuse NaN and infinity, except where `counted` (over the leading axes) is False."""
+def first_non_finite(values: Tensor, counted: Tensor | None = None) -> tuple[int, str] | None:
+    """The flat position and the name of a NaN or infinity, where `counted` (leading axes) holds."""
     if all(bound.isfinite() for bound in values.aminmax()):
-        return
+        return None
     bad = ~np.isfinite(values.numpy())
     if counted is not None:
         bad &= counted.numpy().reshape(*counted.shape, *[1] * (values.ndim - counted.ndim))
-    if bad.any():
-        position = [int(index) for index in np.unravel_index(bad.argmax(), bad.shape)]
-        what = "NaN" if values[tuple(position)].isnan() else "infinite"
-        others = f" ({bad.sum()} values are not finite)" if bad.sum() > 1 else ""
-        raise ValueError(f"{name}{position} is {what}{others}")
+    position = int(bad.argmax())
+    if not bad.flat[position]:
+        return None
+    return position, "NaN" if np.isnan(values.numpy().flat[position]) else "infinite"

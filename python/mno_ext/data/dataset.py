@@ -1,17 +1,28 @@
 """The dataset: checked arrays in either layout, read through one flat sample index."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.data.checks import as_grid, as_mask, as_real, check_finite, find_layout
+from mno_ext.data.arrays import Array, blocks
+from mno_ext.data.checks import (
+    as_mask,
+    as_real,
+    as_sizes,
+    find_layout,
+    first_non_finite,
+    real_dtype,
+)
+from mno_ext.data.stored import read_rows
 
 # Values handled at once in a pass over the data: 8 MB as float64, so temporaries stay small.
 CHUNK_VALUES = 1 << 20
+DESCRIPTIONS = ("u_shape", "alpha_shape", "u_parts", "alpha_parts")
 
 
 class Samples(NamedTuple):
@@ -46,9 +57,13 @@ class Dataset:
     `alpha` or `u` may be absent, and `y` too if the data is only for prediction. `mask`, shaped
     like `y` without channels, marks the points that count; `x` and `y` may hold anything at the
     others. `u_shape` and `alpha_shape` give the grid that a flattened function came from.
+    `u_parts` and `alpha_parts` give the sizes of the separate quantities joined into an input.
 
     The arrays stay in their layout as CPU tensors, sharing memory with the arguments where
     possible. Samples are numbered in row-major order, so (a, i) is sample `a * I + i`.
+
+    An array that `load_data` left on disk is a meta tensor, with a shape and a dtype only.
+    `take`, `block` and `chunks` read its values.
     """
 
     def __init__(
@@ -61,27 +76,69 @@ class Dataset:
         mask: Any = None,
         u_shape: Any = None,
         alpha_shape: Any = None,
+        u_parts: Any = None,
+        alpha_parts: Any = None,
     ) -> None:
         if alpha is None and u is None:
             raise ValueError("alpha and u are both missing; at least one is needed")
-        self.alpha = None if alpha is None else _as_columns(as_real("alpha", alpha))
-        self.u = None if u is None else as_real("u", u)
-        self.x = _as_columns(as_real("x", x))
-        self.y = None if y is None else as_real("y", y)
-        self.mask = None if mask is None else as_mask(mask)
+        self._stored: dict[str, Array] = {}
+        self._stored_ids: dict[str, Tensor] = {}
+        self.alpha = None if alpha is None else _as_columns(self._adopt("alpha", alpha))
+        self.u = None if u is None else self._adopt("u", u)
+        self.x = _as_columns(self._adopt("x", x))
+        self.y = None if y is None else self._adopt("y", y)
+        self.mask = None if mask is None else self._adopt("mask", mask)
         shapes = {name: tuple(values.shape) for name, values in self.arrays().items()}
         self.layout, self.sample_shape = find_layout(shapes)
-        self.u_shape = as_grid("u", u_shape, self.u)
-        self.alpha_shape = as_grid("alpha", alpha_shape, self.alpha)
-
-        counted_x = self.mask
-        if self.mask is not None and self.shared_points:
-            counted_x = self.mask.reshape(-1, self.points).any(0)
-        if self.mask is not None:
+        self.u_shape = as_sizes("u_shape", u_shape, self.u)
+        self.alpha_shape = as_sizes("alpha_shape", alpha_shape, self.alpha)
+        self.u_parts = as_sizes("u_parts", u_parts, self.u)
+        self.alpha_parts = as_sizes("alpha_parts", alpha_parts, self.alpha)
+        if self.mask is not None and self.mask.ndim == 1:
             self.mask = self.mask.expand(*self.sample_shape, -1)
-        for name, values in self.arrays().items():
-            if name != "mask":
-                check_finite(name, values, {"x": counted_x, "y": self.mask}.get(name))
+        self._check_values()
+
+    def _adopt(self, name: str, values: Any) -> Tensor:
+        if not isinstance(values, Array):
+            return as_mask(values) if name == "mask" else as_real(name, values)
+        self._stored[name] = values
+        real = torch.float32 if real_dtype(values.dtype) == np.float32 else torch.float64
+        return torch.empty(
+            values.shape, dtype=torch.bool if name == "mask" else real, device="meta"
+        )
+
+    def _check_values(self) -> None:
+        used = None
+        if self.mask is not None:
+            if stored := self._stored.get("mask"):  # reading rows would hide values such as 0.5
+                for index in blocks(stored.shape, CHUNK_VALUES):
+                    as_mask(stored.read(index))
+            used = torch.zeros(self.points, dtype=torch.bool)
+            for _, mask in self.row_blocks("mask"):
+                used |= mask.any(0)
+            if not used.any():
+                raise ValueError("mask is False everywhere; True marks the points that count")
+        for name, whole in self.arrays().items():
+            for rows, values in self.row_blocks(name) if name != "mask" else ():
+                if not first_non_finite(values):
+                    continue
+                counted = None
+                if used is not None and name in ("x", "y"):
+                    shared = name == "x" and self.shared_points
+                    counted = used[rows] if shared else self._rows("mask", rows)
+                if found := first_non_finite(values, counted):
+                    flat = int(rows[0]) * values[0].numel() + found[0]
+                    position = [int(index) for index in np.unravel_index(flat, whole.shape)]
+                    raise ValueError(f"{name}{position} is {found[1]}")
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether any array is read from its file on demand."""
+        return bool(self._stored)
+
+    def descriptions(self) -> dict[str, tuple[int, ...]]:
+        """Those of u_shape, alpha_shape, u_parts and alpha_parts that are present."""
+        return {name: getattr(self, name) for name in DESCRIPTIONS if getattr(self, name)}
 
     def arrays(self) -> dict[str, Tensor]:
         """Those of alpha, u, x, y and mask that are present."""
@@ -123,46 +180,81 @@ class Dataset:
             return None
         return self.y.shape[-1]
 
+    @property
+    def sample_values(self) -> int:
+        """How many numbers one sample holds."""
+        per_point = (self.channels or 1) + (0 if self.shared_points else self.x_dim)
+        return self.points * per_point + (self.alpha_dim or 0) + (self.u_dim or 0)
+
+    def point_counts(self) -> Tensor:
+        """(S,) integers: how many points of each sample count."""
+        counts = torch.full((len(self),), self.points)
+        for rows, mask in self.row_blocks("mask") if self.mask is not None else ():
+            counts[rows] = mask.sum(-1)
+        return counts
+
     def counted_samples(self) -> Tensor:
         """The numbers of the samples that have at least one point."""
-        if self.mask is None:
-            return torch.arange(len(self))
-        return self.mask.any(-1).flatten().nonzero()[:, 0]
+        return self.point_counts().nonzero()[:, 0]
 
     def task_ids(self) -> Tensor:
         """(S,) integers, equal for samples whose alpha is equal."""
         if self.alpha is None:
             return torch.zeros(len(self), dtype=torch.long)
-        return _row_ids(self.alpha).repeat_interleave(len(self) // len(self.alpha))
+        return self._ids("alpha").repeat_interleave(len(self) // len(self.alpha))
 
     def input_ids(self) -> Tensor:
         """(S,) integers, equal for samples whose u is equal."""
         if self.u is None:
             return torch.zeros(len(self), dtype=torch.long)
-        ids = _row_ids(self.u.flatten(0, -2))
+        ids = self._ids("u")
         return ids.repeat(len(self) // len(ids))
 
+    def _ids(self, name: str) -> Tensor:
+        if name in self._stored_ids:
+            return self._stored_ids[name]
+        ids = torch.from_numpy(row_ids(values.numpy() for _, values in self.row_blocks(name)))
+        if name in self._stored:
+            self._stored_ids[name] = ids
+        return ids
+
     def take(self, samples: Tensor) -> Samples:
-        """The samples with these numbers, one per row."""
+        """The samples with these numbers, one per row. On disk, neighbours are read together."""
+        alpha = u = None
+        if self.alpha is not None:
+            alpha = self._rows("alpha", samples // (len(self) // len(self.alpha)))
+        if self.u is not None:
+            u = self._rows("u", samples % math.prod(self.u.shape[:-1]))  # wraps for (1, I, q)
+        x = self.x if self.shared_points else self._rows("x", samples)
+        y = None if self.y is None else self._rows("y", samples)
+        return Samples(alpha, u, x, y, None if self.mask is None else self._rows("mask", samples))
 
-        def rows(values: Tensor | None) -> Tensor | None:
-            if values is None:
-                return None
-            flat = values.flatten(0, len(self.sample_shape) - 1)
-            return flat.index_select(0, samples % len(flat))  # wraps for u of shape (1, I, q)
-
-        alpha = self.alpha
-        if alpha is not None:
-            alpha = alpha[samples // (len(self) // len(alpha))]
-        x = self.x if self.shared_points else rows(self.x)
-        assert x is not None
-        return Samples(alpha, rows(self.u), x, rows(self.y), rows(self.mask))
+    def block(self, start: int, stop: int) -> Samples:
+        """Consecutive samples, which are the cheapest to read from disk."""
+        return self.take(torch.arange(start, min(stop, len(self))))
 
     def chunks(self, samples: Tensor, at_most: int = CHUNK_VALUES) -> Iterator[Samples]:
         """`take` in pieces of bounded size, and of `at_most` samples."""
-        per_point = (self.channels or 1) + (0 if self.shared_points else self.x_dim)
-        per_sample = self.points * per_point + (self.alpha_dim or 0) + (self.u_dim or 0)
-        return map(self.take, samples.split(max(1, min(at_most, CHUNK_VALUES // per_sample))))
+        size = max(1, min(at_most, CHUNK_VALUES // self.sample_values))
+        return map(self.take, samples.split(size))
+
+    def row_blocks(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """One array in bounded pieces, as (row numbers, rows), with its sample axes flattened."""
+        shape, axes = getattr(self, name).shape, self._leading_axes(name)
+        count, step = math.prod(shape[:axes]), max(1, CHUNK_VALUES // math.prod(shape[axes:]))
+        for start in range(0, count, step):
+            rows = torch.arange(start, min(start + step, count))
+            yield rows, self._rows(name, rows)
+
+    def _leading_axes(self, name: str) -> int:
+        shared = name == "x" and self.shared_points
+        return 1 if name == "alpha" or shared else len(self.sample_shape)
+
+    def _rows(self, name: str, rows: Tensor) -> Tensor:
+        values, axes = getattr(self, name), self._leading_axes(name)
+        if name in self._stored:
+            return read_rows(self._stored[name], axes, rows, values.dtype)
+        return values.flatten(0, axes - 1).index_select(0, rows)
 
 
 def _as_columns(values: Tensor) -> Tensor:
@@ -170,8 +262,13 @@ def _as_columns(values: Tensor) -> Tensor:
     return values[:, None] if values.ndim == 1 else values
 
 
-def _row_ids(rows: Tensor) -> Tensor:
-    """Number the distinct rows in order of first appearance."""
-    ids: dict[bytes, int] = {}
-    canonical = rows.numpy() + np.float32(0)  # -0.0 becomes 0.0, so equal rows have equal bytes
-    return torch.tensor([ids.setdefault(row.tobytes(), len(ids)) for row in canonical])
+def row_ids(pieces: Iterable[np.ndarray]) -> np.ndarray:
+    """Number the distinct rows of consecutive matrices, in order of first appearance."""
+    digests = bytearray()  # 16 bytes a row, however long the rows are
+    for rows in pieces:
+        if rows.dtype.kind == "f":
+            rows = rows + np.float32(0)  # -0.0 becomes 0.0, so equal rows have equal bytes
+        for row in np.ascontiguousarray(rows):
+            digests += hashlib.sha256(row.data).digest()[:16]
+    _, first, ids = np.unique(np.frombuffer(digests, "V16"), return_index=True, return_inverse=True)
+    return first.argsort().argsort()[ids]

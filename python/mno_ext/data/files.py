@@ -1,59 +1,170 @@
 """Datasets to and from files."""
 
+import itertools
 import os
 import re
+import shlex
 import warnings
+import zipfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 
-from mno_ext._files import atomic_write
-from mno_ext.data.dataset import Dataset
-from mno_ext.data.npz import read_npz, write_npz
+from mno_ext.data.arrays import Array, check_memory
+from mno_ext.data.checks import find_layout
+from mno_ext.data.dataset import DESCRIPTIONS, Dataset, Samples
+from mno_ext.data.source import Source
+from mno_ext.data.writer import VERSION, VERSION_KEY, write_arrays
 
-_NAMES = ("alpha", "u", "x", "y", "mask", "u_shape", "alpha_shape")
+NAMES = (*Samples._fields, *DESCRIPTIONS)
+# Above this, the arrays of a format that can be read in pieces stay on disk.
+IN_MEMORY_BYTES = 512 << 20
+# Even then an array up to this size is loaded, unless it is y.
+SMALL_ARRAY_BYTES = 64 << 20
+_READ_IN_PIECES = ("HDF5", "MATLAB 7.3", "netCDF")
 
 
-def load_data(path: str | os.PathLike[str]) -> Dataset:
-    """Read the arrays alpha, u, x, y, mask, u_shape and alpha_shape from an .npz file."""
-    path = Path(path)
+def load_data(path: str | os.PathLike[str], *, in_memory: bool | None = None) -> Dataset:
+    """Read a standard layout from an .npz, HDF5, MATLAB, netCDF or PyTorch file.
+
+    The large arrays of an HDF5, netCDF or MATLAB 7.3 file stay on disk if `in_memory` is False,
+    and by default if the file holds more than 512 MiB.
+    """
+    source, data = Source(path), None
     try:
-        arrays, others = read_npz(path, _NAMES)
-        _check_names(arrays, others)
-        data = Dataset(**arrays)
+        data = _load(source, in_memory)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error.__cause__
-    absent = [name for name in ("alpha", "u") if name not in arrays]
-    if absent and others:
-        warnings.warn(f"{path} has no array {absent[0]}; ignoring {_listed(others)}", stacklevel=2)
+        message = str(error).removeprefix(f"{source.path}: ")
+        raise ValueError(f"{source.path}: {message}") from error.__cause__
+    finally:
+        if data is None or not data.on_disk:
+            source.close()
     return data
 
 
-def _listed(names: Collection[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in list(names)[:12]) or "no arrays"
-    return shown + (", ..." if len(names) > 12 else "")
+def standard_arrays(source: Source) -> tuple[dict[str, Array], dict[str, tuple[int, ...]]]:
+    """The file's arrays and the shapes to read them in, if it is in a standard layout."""
+    _check_version(source)
+    found = {name: source.arrays[name] for name in NAMES if name in source.arrays}
+    for name, array in found.items():
+        if array.problem:
+            raise ValueError(f"{name} {array.problem}")
+    try:
+        _check_names(found, _other_names(source))
+        shapes = {name: found[name].shape for name in Samples._fields if name in found}
+        if source.format.startswith("MATLAB"):
+            shapes = _matlab_shapes(shapes)
+        find_layout(shapes)
+    except ValueError as error:
+        command = shlex.join(["mno", "inspect", str(source.path)])
+        raise ValueError(f"{error}\n`{command}` proposes how to convert this file") from None
+    return found, shapes
+
+
+def _load(source: Source, in_memory: bool | None) -> Dataset:
+    found, shapes = standard_arrays(source)
+    sizes = {name: array.size * max(4, array.dtype.itemsize) for name, array in found.items()}
+    if in_memory is None:
+        in_memory = source.format not in _READ_IN_PIECES or sum(sizes.values()) <= IN_MEMORY_BYTES
+    elif not in_memory and source.format not in _READ_IN_PIECES:
+        raise ValueError(f"a {source.format} file cannot stay on disk; convert it to .h5")
+    stays = [
+        name
+        for name, shape in shapes.items()
+        if not in_memory
+        and (name == "y" or found[name].nbytes > SMALL_ARRAY_BYTES)
+        and len(shape) > (2 if name == "x" else 1)
+        and shape == found[name].shape
+    ]
+    check_memory("the data", sum(size for name, size in sizes.items() if name not in stays))
+    arrays: dict[str, Any] = {
+        name: array if name in stays else array.read().reshape(shapes.get(name, -1))
+        for name, array in found.items()
+    }
+    data = Dataset(**arrays)
+    absent, others = [name for name in ("alpha", "u") if name not in found], _other_names(source)
+    if absent and others:
+        message = f"{source.path} has no array {absent[0]}; ignoring {listed(others)}"
+        warnings.warn(message, stacklevel=3)
+    return data
+
+
+def _other_names(source: Source) -> list[str]:
+    return [name for name in source.arrays if name not in NAMES and "@" not in name]
+
+
+def listed(names: Collection[str], at_most: int = 12) -> str:
+    shown = ", ".join(repr(name[:40]) for name in itertools.islice(names, at_most)) or "no arrays"
+    return shown + (", ..." if len(names) > at_most else "")
 
 
 def _check_names(found: Collection[str], others: Collection[str]) -> None:
     # An optional array under a near name would be left out, and the model would be wrong.
-    for name in _NAMES:
-        for other in others:
-            if name not in found and re.fullmatch(rf"{name}(s|_?0)?", other.strip(), re.I):
+    for name in NAMES:
+        near = re.compile(rf"{name}(s|_?0|/0)?", re.IGNORECASE)
+        for other in others if name not in found else ():
+            if near.fullmatch(other.strip()):
                 raise ValueError(f"array {name} is missing, but there is {other!r}; rename it")
     if "x" not in found:
-        raise ValueError(f"array x is missing; the file holds {_listed([*found, *others])}")
+        raise ValueError(f"array x is missing; the file holds {listed([*found, *others])}")
+    if "alpha" not in found and "u" not in found:
+        raise ValueError("alpha and u are both missing; at least one is needed")
+
+
+def _check_version(source: Source) -> None:
+    version = VERSION
+    if attribute := source.arrays.get(f"@{VERSION_KEY}"):
+        version = int(attribute.read().max())
+    elif source.format == ".npz":
+        with zipfile.ZipFile(source.path) as archive:
+            if match := re.fullmatch(VERSION_KEY.encode() + rb"=(\d{1,9})", archive.comment):
+                version = int(match[1])
+    if version > VERSION:
+        raise ValueError(f"is in data format {version}, newer than {VERSION}; update mno-ext")
+
+
+def _matlab_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """MATLAB has no vectors, and drops a last axis of size one. Restore what fits."""
+    choices = {name: [shape] for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        if name in ("alpha", "x", "mask") and len(shape) == 2 and shape[0] == 1 < shape[1]:
+            choices[name].append(shape[1:])
+        elif name == "mask" and shape[1:] == (1,):
+            choices[name].append(shape[:1])
+        elif name == "x" and shape[-1] > 1:
+            choices[name].append((*shape, 1))
+    fitting = []
+    for choice in itertools.product(*choices.values()):
+        try:
+            find_layout(reading := dict(zip(shapes, choice, strict=True)))
+        except ValueError:
+            continue
+        fitting.append(reading)
+    if len(fitting) > 1:
+        name = next(name for name in shapes if fitting[0][name] != fitting[1][name])
+        raise ValueError(f"{name} could be read as {fitting[0][name]} or as {fitting[1][name]}")
+    return fitting[0] if fitting else shapes
 
 
 def save_data(data: Dataset, path: str | os.PathLike[str], overwrite: bool = False) -> None:
-    """Write an .npz file atomically. An existing file is an error unless `overwrite` is set."""
-    arrays = {name: getattr(data, name) for name in _NAMES}
-    present = {name: np.asarray(values) for name, values in arrays.items() if values is not None}
-    save_arrays(present, path, overwrite)
+    """Write .npz or HDF5 (.h5), atomically. An existing file is an error unless `overwrite`."""
+    with write_arrays(path, overwrite) as writer:
+        for name, values in data.arrays().items():
+            if values.is_meta:
+                writer.declare(name, values.shape, torch.empty(0, dtype=values.dtype).numpy().dtype)
+                for _, rows in data.row_blocks(name):
+                    writer.append(name, rows)
+            else:
+                writer.put(name, values)
+        for name, sizes in data.descriptions().items():
+            writer.put(name, sizes)
 
 
 def save_arrays(
     arrays: Mapping[str, np.ndarray], path: str | os.PathLike[str], overwrite: bool = False
 ) -> None:
-    with atomic_write(Path(path), overwrite=overwrite) as temporary:
-        write_npz(temporary, arrays)
+    with write_arrays(path, overwrite) as writer:
+        for name, values in arrays.items():
+            writer.put(name, values)

@@ -1,86 +1,102 @@
-"""Read and write .npz archives, without unpickling and without trusting their headers."""
+"""Read NumPy's .npz and .npy files, without trusting their headers."""
 
+import functools
 import math
-import tokenize
+import shutil
+import tempfile
 import zipfile
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-# The most that is read from one file, or predicted into one array.
-MAX_BYTES = 16 << 30
-# Deflate cannot shrink data by more than this, so a member that claims more is lying.
-_BEST_COMPRESSION = 1032
-# What zipfile and numpy raise on damaged bytes.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-    tokenize.TokenError,
+from mno_ext.data.arrays import (
+    MAX_BYTES,
+    PICKLED,
+    Array,
+    Index,
+    ReadOptions,
+    flatten,
+    too_large,
+    unreadable,
 )
 
+__all__ = ["MAX_BYTES", "read_npy", "read_npz"]
 
-class _Refused(ValueError):
-    """An array that could be read, but should not be."""
-
-
-def read_npz(path: Path, wanted: Collection[str]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The wanted arrays that the file holds, and the names of its other arrays."""
-    arrays: dict[str, np.ndarray] = {}
-    others = []
-    problem = "not an .npz archive, or cut off"
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                for member in archive.infolist():
-                    name = member.filename.removesuffix(".npy")
-                    if name not in wanted:
-                        others.append(name)
-                        continue
-                    problem = f"{name} is damaged or cut off"
-                    room = MAX_BYTES - sum(array.nbytes for array in arrays.values())
-                    _check_header(archive, member, name, room, path.stat().st_size)
-                    with archive.open(member) as stream:
-                        arrays[name] = npy.read_array(stream, allow_pickle=False)
-        except _Refused as error:
-            raise ValueError(str(error)) from None
-        except _DAMAGE as error:
-            raise ValueError(problem) from error
-    return arrays, others
+# A larger array is read in pieces from disk, rather than kept in memory between reads.
+KEPT_BYTES = 256 << 20
 
 
-def _check_header(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, room: int, file_size: int
-) -> None:
-    """Refuse an array before numpy allocates what its header declares."""
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise _Refused(f"{name} is compressed in a way that numpy does not write")
-    with archive.open(member) as stream:
+def read_npz(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tuple[str, Array]]:
+    archive = stack.enter_context(zipfile.ZipFile(path))
+
+    @functools.cache
+    def unpacked(member: str) -> IO[bytes]:
+        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with archive.open(member) as stream:
+            shutil.copyfileobj(stream, file)
+        file.flush()
+        return file
+
+    for member in archive.infolist():
+        name = member.filename.removesuffix(".npy")
+        if name == member.filename:
+            yield name, unreadable("is not a NumPy array")
+        elif member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            yield name, unreadable("is compressed in a way that numpy does not write")
+        else:
+            opener = functools.partial(archive.open, member)
+            on_disk = functools.partial(unpacked, member.filename)
+            yield from _member(name, opener, on_disk, member.file_size, path, options)
+
+
+def read_npy(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tuple[str, Array]]:
+    """The array takes the file's name, without the suffix."""
+    file, size = stack.enter_context(path.open("rb")), path.stat().st_size
+    yield from _member(path.stem, lambda: path.open("rb"), lambda: file, size, path, options)
+
+
+def _member(
+    name: str,
+    opener: Callable[[], IO[bytes]],
+    on_disk: Callable[[], IO[bytes]],
+    size: int,
+    path: Path,
+    options: ReadOptions,
+) -> Iterator[tuple[str, Array]]:
+    with opener() as stream:
         first_version = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(stream)
-        held = min(member.file_size - stream.tell(), file_size * _BEST_COMPRESSION)
-    if dtype.hasobject:
-        raise _Refused(f"{name} holds pickled objects, which are never loaded; save plain numbers")
+        shape, fortran, dtype = read_header(stream)
+        start = stream.tell()
     declared = math.prod(shape) * dtype.itemsize
-    if declared != held:
-        raise _Refused(
-            f"{name} is damaged or cut off: its shape {shape} needs {declared:,} bytes, "
-            f"but the file holds {held:,}"
+
+    @functools.cache
+    def whole() -> np.ndarray:
+        with opener() as stream:
+            return npy.read_array(stream, allow_pickle=options.allow_pickle)
+
+    def fetch(index: Index) -> np.ndarray:
+        if declared <= KEPT_BYTES or all(part == slice(None) for part in index):
+            return whole()[index]
+        # A map for each read, so that its pages leave the resident memory again.
+        mapped = np.memmap(on_disk(), dtype, "r", start, shape, "F" if fortran else "C")
+        return np.array(mapped[index])
+
+    if dtype.hasobject and not options.allow_pickle:
+        yield name, unreadable(PICKLED, shape)
+    elif not dtype.hasobject and declared != size - start:
+        damage = (
+            f"is damaged or cut off: its shape {shape} needs {declared:,} bytes, "
+            f"but the file holds {size - start:,}"
         )
-    if declared > room:
-        raise _Refused(f"{name} of shape {shape} passes the limit of {MAX_BYTES >> 30} GiB a file")
-
-
-def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with path.open("wb") as file:  # given a name, numpy would append a suffix to it
-        np.savez(file, **arrays)  # type: ignore[arg-type]
+        yield name, unreadable(damage, shape)
+    elif problem := too_large(shape, dtype.itemsize, path.stat().st_size):
+        yield name, unreadable(problem, shape)
+    elif dtype.hasobject or dtype.names:
+        yield from flatten(name, whole())
+    else:
+        yield name, Array(shape, dtype, fetch)
