@@ -20,7 +20,7 @@ demo: $(VENV)/package.stamp
 	$(BIN)/mno demo
 
 test: develop
-	OMP_NUM_THREADS=1 $(PYTEST) -m "not serial" -n auto --maxprocesses 8 --dist loadgroup
+	OMP_NUM_THREADS=1 $(PYTEST) -m "not serial" -n auto --maxprocesses 8 --dist loadfile
 	$(PYTEST) -m serial
 
 lint: develop
