@@ -6,6 +6,7 @@ from .check import CheckResult, self_check
 from .networks import MLP, ConvBranch
 from .records import Bands, TaskStatistics
 from .scaling import Affine, Scaling, choose_knees, warp
+from .statistics import measure_tasks
 from .storage import load, save
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "TaskStatistics",
     "choose_knees",
     "load",
+    "measure_tasks",
     "save",
     "self_check",
     "warp",

@@ -1,0 +1,252 @@
+"""Recover alpha from sparse, noisy readings of one or more experiments."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mno_ext.analysis.inversion_prior import Prior, as_tensor, check_bounds, choose_prior
+from mno_ext.analysis.inversion_search import STEP_LENGTHS, Mode, Search
+from mno_ext.analysis.prediction import check_compatible, predict
+from mno_ext.data import Dataset
+from mno_ext.models import OperatorModel, TaskStatistics
+from mno_ext.models.arguments import count
+from mno_ext.models.records import fingerprint
+from mno_ext.models.response import Response, frozen
+from mno_ext.models.statistics import crowding
+
+STARTS = 8
+# The most float64 values in one array of the search, which keeps it under about 2 GB in all.
+MAX_VALUES = 1 << 26
+# A direction is unidentified if the readings leave this share of its prior deviation, or more.
+UNIDENTIFIED = 0.5
+# A chi-squared, or a pull beyond a bound, is reported from this many standard deviations.
+SIGNIFICANT = 4.0
+
+
+class InversionWarning(UserWarning):
+    """The readings do not fit the model or its bounds, or the intervals leave something out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inversion:
+    """What the readings say about alpha. Tensors are float64, on the CPU, in physical units."""
+
+    alpha: Tensor  # (m,), the most probable task
+    low: Tensor  # (m,); each value lies between `low` and `high` with probability `coverage`
+    high: Tensor  # (m,)
+    std: Tensor  # (m,), the standard deviation around `alpha`
+    coverage: float
+    unidentified: Tensor  # (k, m), changes of alpha, one prior deviation each, that are hardly seen
+    alternatives: Tensor  # (n, m), other tasks that fit about as well; the intervals span them
+    fitted: Tensor  # the model's readings for `alpha`, shaped like the observed ones
+    misfit: float  # the RMS residual over that expected of noise and model error; about 1
+
+    def to_dict(self) -> dict[str, Any]:
+        shown = {name: value for name, value in vars(self).items() if name != "fitted"}
+        return {k: v.tolist() if isinstance(v, Tensor) else v for k, v in shown.items()}
+
+
+@torch.no_grad()
+def invert(
+    model: OperatorModel,
+    u: Any,
+    x: Any,
+    observed: Any,
+    noise: Any,
+    *,
+    mask: Any = None,
+    prior: Any = None,
+    bounds: Any = None,
+    coverage: float = 0.9,
+    starts: int = STARTS,
+    seed: int = 0,
+) -> Inversion:
+    """Find the task alpha that I experiments share, with intervals.
+
+    Args:
+        u: The inputs (I, q), or None if the model has none.
+        x: The points of the readings, (J, d) or (I, J, d).
+        observed: The readings, (I, J) or (I, J, C).
+        noise: Their standard deviation: one number, one per channel, or one per reading.
+        mask: Boolean (I, J), the readings that exist.
+        prior: Example tasks (T, m), or a tuple (mean, spread), where the spread is standard
+            deviations or a covariance (m, m). By default, the training tasks.
+        bounds: (low, high), each one number or (m,); equal ones fix a value. By default, the
+            range of the training tasks.
+        coverage: The probability of each interval.
+        starts, seed: The number of starting points, and what decides them.
+    """
+    if model.alpha_dim is None:
+        raise ValueError("this model has no alpha to recover")
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage must lie between 0 and 1, like 0.9; got {coverage!r}")
+    starts, seed = count("starts", starts), count("seed", seed, least=0)
+    observed = as_tensor("observed", observed)
+    u, x, y, mask = _experiments(model, u, x, observed, mask)
+    variance = _noise(noise, observed.shape, model.channels).view(y.shape).square()
+    limits = None if bounds is None else check_bounds(bounds, model.alpha_dim)
+    copy = frozen(model)
+    assert copy.scaling is not None and copy.scaling.alpha is not None
+    affine = copy.scaling.alpha
+    belief = choose_prior(model, affine, prior, limits)
+    _check_size(model, y.numel(), starts, len(belief.basis))
+
+    response, errors = Response(copy, u, x, mask), _model_errors(model)
+    if errors is not None:
+        variance = variance + errors.error**2 * crowding(response.x, mask, errors.length)[..., None]
+    if not (variance[mask] > 0).all():
+        raise ValueError("noise must be positive, since this model's own error is not known")
+    weight = torch.where(mask[..., None], variance.rsqrt(), 0)
+    search = Search(response, belief, y.where(mask[..., None], 0), weight)
+    modes = search.modes(starts, seed)
+
+    centres = torch.stack([search.alpha(mode.w) for mode in modes]).clamp(belief.low, belief.high)
+    covariances = [_covariance(mode, belief, errors) for mode in modes]
+    spreads = torch.stack([_spread(covariance, belief) for covariance in covariances])
+    reach = NormalDist().inv_cdf((1 + coverage) / 2) * spreads
+    # The training range is no certainty about a new task, so only given bounds cut the intervals.
+    edges = torch.stack([(centres - reach).amin(0), (centres + reach).amax(0)])
+    tasks, edges = affine.restore(centres), affine.restore(edges)
+    if limits is not None:
+        tasks, edges = tasks.clamp(*limits), edges.clamp(*limits)
+    shares, directions = torch.linalg.eigh(covariances[0])
+    unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
+    readings = int(mask.sum()) * y.shape[-1]
+    _warn_of_misfit(modes[0], belief, centres[0], spreads[0], readings)
+    fitted = predict(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
+    return Inversion(
+        alpha=tasks[0],
+        low=edges[0],
+        high=edges[1],
+        std=spreads[0] * affine.unit(tasks[0]),
+        coverage=coverage,
+        unidentified=unseen * affine.unit(tasks[0]),
+        alternatives=tasks[1:],
+        fitted=fitted.view(observed.shape),
+        misfit=math.sqrt(modes[0].chi_squared / readings),
+    )
+
+
+def invert_tasks(
+    model: OperatorModel, data: Dataset, noise: Any, **options: Any
+) -> Iterator[Inversion]:
+    """`invert` for each task of `data` in turn, with its y as the readings.
+
+    The data's alpha, if it has one, only tells which samples belong together.
+    """
+    if data.y is None:
+        raise ValueError("array y is missing; it holds the readings")
+    model.check_grids(u_shape=data.u_shape)
+    samples = data.counted_samples()
+    ids = data.task_ids()[samples]
+    if data.layout == "grouped":
+        ids = samples // data.sample_shape[1]
+    for task in ids.unique():
+        rows = data.take(samples[ids == task])
+        assert rows.y is not None
+        observed = torch.atleast_3d(rows.y)
+        observed = observed if model.channels else observed.squeeze(2)
+        yield invert(model, rows.u, rows.x, observed, noise, mask=rows.mask, **options)
+
+
+def _experiments(
+    model: OperatorModel, u: Any, x: Any, observed: Tensor, mask: Any
+) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """u, x, the readings (I, J, C) and their mask, checked as a dataset is."""
+    axes = observed.ndim - bool(model.channels)
+    if axes not in (1, 2) or not observed.numel():
+        wanted = f"(I, J, {model.channels})" if model.channels else "(I, J)"
+        raise ValueError(f"observed must have shape {wanted}, got {tuple(observed.shape)}")
+    u = None if u is None else torch.atleast_2d(as_tensor("u", u))
+    x, y = as_tensor("x", x), observed if axes == 2 else observed[None]
+    x = x[:, None] if x.ndim == 1 else x
+    if u is not None and (u.ndim != 2 or len(u) != len(y)):
+        raise ValueError(
+            f"u must have one row for each of the {len(y)} experiments in observed "
+            f"{tuple(observed.shape)}, got {tuple(u.shape)}"
+        )
+    mask = torch.ones(y.shape[:2], dtype=torch.bool) if mask is None else torch.as_tensor(mask)
+    mask = mask.cpu().expand(len(y), -1) if mask.ndim == 1 else mask.cpu()
+    try:
+        data = Dataset(alpha=y.new_zeros(len(y), model.alpha_dim or 0), u=u, x=x, y=y, mask=mask)
+        check_compatible(model, data)
+    except ValueError as error:
+        raise ValueError(f"{error} (y is the observed array)") from None
+    if not mask.any():
+        raise ValueError("the mask leaves no reading")
+    return u, x, torch.atleast_3d(y), mask.bool().expand(y.shape[:2])
+
+
+def _noise(noise: Any, shape: torch.Size, channels: int | None) -> Tensor:
+    noise = as_tensor("noise", noise)
+    if noise.shape not in ((), (channels or 1,), shape):
+        raise ValueError(
+            f"noise must be one number, one for each channel, or of the readings' shape "
+            f"{tuple(shape)}; got {tuple(noise.shape)}"
+        )
+    if not (noise.isfinite().all() and (noise >= 0).all()):
+        raise ValueError("noise is a standard deviation, so it must be finite and not negative")
+    return noise.expand(shape).contiguous()
+
+
+def _check_size(model: OperatorModel, readings: int, starts: int, rank: int) -> None:
+    features = model.factors[model.alpha_branch is None]
+    size = max(features, starts * max(rank + 1, len(STEP_LENGTHS) + 1))
+    if readings * size > MAX_VALUES:
+        raise ValueError(
+            f"{readings} readings pass the limit of {MAX_VALUES // size} for this model and "
+            f"{starts} starts; use fewer readings or fewer starts"
+        )
+
+
+def _model_errors(model: OperatorModel) -> TaskStatistics | None:
+    """The statistics, if they describe these weights."""
+    statistics = model.statistics
+    if statistics is None or statistics.weights != fingerprint(model):
+        why = "was never measured" if statistics is None else "was measured for other weights"
+        _warn(f"the model's own error {why}, so the intervals leave it out and may be too narrow")
+        return None
+    if not statistics.new_tasks:
+        _warn("the model had too few tasks to test it on new ones; the intervals may be too narrow")
+    return statistics
+
+
+def _covariance(mode: Mode, prior: Prior, errors: TaskStatistics | None) -> Tensor:
+    """Of w, with the part of the model's error that more experiments do not average away."""
+    if errors is None:
+        return mode.covariance
+    resolution = torch.eye(len(prior.basis)) - mode.covariance
+    offsets = errors.offsets @ torch.linalg.pinv(prior.basis) @ resolution
+    return mode.covariance + offsets.T @ offsets / len(offsets)
+
+
+def _spread(covariance: Tensor, prior: Prior) -> Tensor:
+    return ((covariance @ prior.basis * prior.basis).sum(0) + prior.remainder**2).sqrt()
+
+
+def _warn_of_misfit(mode: Mode, prior: Prior, alpha: Tensor, spread: Tensor, readings: int) -> None:
+    free = alpha + mode.pull @ prior.basis
+    beyond = (free - free.clamp(prior.low, prior.high)).abs() > SIGNIFICANT * spread + 1e-6
+    if beyond.any():
+        _warn(
+            f"the readings pull alpha[{int(beyond.nonzero()[0])}] well beyond its bound; "
+            "the task may lie outside the bounds, which are by default the training range"
+        )
+    # The cube root of a chi-squared is nearly normal (Wilson and Hilferty).
+    width = 2 / (9 * readings)
+    if (mode.chi_squared / readings) ** (1 / 3) > 1 - width + SIGNIFICANT * math.sqrt(width):
+        _warn(
+            f"the best fit misses the readings by {math.sqrt(mode.chi_squared / readings):.3g} "
+            "times what the noise and the model's error explain, so do not trust alpha or its "
+            "intervals; check the noise, the units and the bounds"
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, InversionWarning, stacklevel=5)

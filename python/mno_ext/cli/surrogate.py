@@ -1,0 +1,137 @@
+"""The commands that put a trained model to work. A command's docstring is its help."""
+
+import json
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mno_ext.analysis import exporting, inversion
+from mno_ext.cli.outputs import MODEL_FILE, prepare_outputs
+from mno_ext.data import load_data
+from mno_ext.data.files import save_arrays
+from mno_ext.models import OperatorModel, load
+
+_SHOWN = 12  # values of alpha in a table
+_SAVED = ("alpha", "low", "high", "std")
+
+
+def add_commands(subparsers: Any) -> None:
+    def command(run: Callable[[Namespace], None]) -> ArgumentParser:
+        sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", metavar="MODEL", type=Path, help="a model file, or its folder")
+        return sub
+
+    def add_output(sub: ArgumentParser, what: str, *, required: bool) -> None:
+        sub.add_argument("--out", metavar="FILE", type=Path, required=required, help=what)
+        sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
+
+    def add_numbers(sub: ArgumentParser, name: str, what: str, required: bool = False) -> None:
+        sub.add_argument(name, metavar="V", type=_numbers, required=required, help=what)
+
+    sub = command(invert)
+    sub.add_argument("data", metavar="DATA", type=Path, help="a data file with u, x and readings y")
+    add_numbers(sub, "--noise", "the readings' standard deviation, or V,V,... by channel", True)
+    add_numbers(sub, "--low", "alpha's lower bound, or V,V,...; by default the training range")
+    add_numbers(sub, "--high", "its upper bound; write a negative list as --high=-1,-2")
+    sub.add_argument("--coverage", metavar="P", type=float, default=0.9, help="default: 0.9")
+    starts = inversion.STARTS
+    sub.add_argument("--starts", metavar="N", type=int, default=starts, help=f"default: {starts}")
+    sub.add_argument("--seed", metavar="K", type=int, default=0, help="default: 0")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+    add_output(sub, f"an .npz file for {', '.join(_SAVED)}, a row for each task", required=False)
+
+    sub = command(export)
+    add_output(sub, "an .onnx file for ONNX, or a .pt2 file for torch.export", required=True)
+    sub.add_argument(
+        "--per-sample-points", action="store_true", help="take x as (batch, points, d)"
+    )
+    sub.add_argument(
+        "--dtype",
+        choices=("float32", "float64"),
+        help="of the inputs and y; by default float32 if it resolves the training data",
+    )
+
+
+def invert(arguments: Namespace) -> None:
+    """Recover alpha, with intervals, from noisy readings."""
+    bounds = arguments.low, arguments.high
+    if bounds.count(None) == 1:
+        raise ValueError("--low and --high go together; give both")
+    if arguments.out is not None:
+        if arguments.out.suffix.lower() != ".npz":
+            raise ValueError(f"--out must end in .npz, got {arguments.out}")
+        prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    results = []
+    for found in inversion.invert_tasks(
+        *(_load(arguments.model), load_data(arguments.data), arguments.noise),
+        bounds=None if None in bounds else bounds,
+        coverage=arguments.coverage,
+        starts=arguments.starts,
+        seed=arguments.seed,
+    ):
+        if not arguments.json:
+            print(f"Task {len(results)}\n{_table(found)}\n", flush=True)
+        results.append(found.to_dict())
+    if arguments.json:
+        print(json.dumps({"tasks": results}, indent=2, allow_nan=False))
+    if arguments.out is not None:
+        arrays = {name: np.array([task[name] for task in results]) for name in _SAVED}
+        save_arrays(arrays, arguments.out, arguments.overwrite)
+        if not arguments.json:
+            print(f"Wrote {arguments.out}: {', '.join(_SAVED)}")
+
+
+def export(arguments: Namespace) -> None:
+    """Write an ONNX or torch.export program that runs without this package."""
+    model = _load(arguments.model)
+    prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    written = exporting.export(
+        *(model, arguments.out),
+        per_sample_points=arguments.per_sample_points,
+        dtype=arguments.dtype and getattr(torch, arguments.dtype),
+        overwrite=arguments.overwrite,
+    )
+    *inputs, output = (f"{k} ({', '.join(map(str, shape))})" for k, shape in written.shapes.items())
+    print(f"Wrote {arguments.out}: {', '.join(inputs)} -> {output}")
+    print(f"It takes {str(written.dtype).removeprefix('torch.')}, in physical units.")
+    print(f"A test run matched the model to {written.error:.1e}.")
+
+
+def _numbers(text: str) -> float | list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if "," in text else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"must be a number or V,V,..., got {text!r}") from None
+
+
+def _load(path: Path) -> OperatorModel:
+    return load(path / MODEL_FILE if path.is_dir() else path)
+
+
+def _table(found: inversion.Inversion) -> str:
+    size = len(found.alpha)
+    lines = [f"{'':<12}{'estimate':>18}  {100 * found.coverage:g}% interval"]
+    for index in range(0, size, math.ceil(size / _SHOWN)):
+        value, low, high = (float(row[index]) for row in (found.alpha, found.low, found.high))
+        # Enough digits to show the interval, even on a large offset.
+        digits = 3 + max(0, math.ceil(math.log10((abs(value) or 1) / ((high - low) or 1))))
+        cells = [f"{number:.{min(digits, 15)}g}" for number in (value, low, high)]
+        lines.append(f"{f'alpha[{index}]':<12}{cells[0]:>18}  {cells[1]} to {cells[2]}")
+    lines.append(f"Misfit {found.misfit:.2f}; about 1 is expected.")
+    for label, kind, rows in (
+        ("Not identified: alpha +-", "Unidentified directions", found.unidentified),
+        ("Fits about as well: alpha =", "Other tasks that fit about as well", found.alternatives),
+    ):
+        if size <= _SHOWN:
+            lines += [f"{label} ({', '.join(f'{v:.3g}' for v in row)})" for row in rows.tolist()]
+        elif len(rows):
+            lines.append(f"{kind}: {len(rows)}")
+    if size > _SHOWN:
+        lines.append(f"--out and --json give all {size} values.")
+    return "\n".join(lines)

@@ -1,0 +1,146 @@
+"""Measures the training tasks and a model's error on held-out ones, for inversion."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .base import OperatorModel
+from .records import TaskStatistics, fingerprint, task_keys
+from .response import Response, frozen
+
+if TYPE_CHECKING:
+    from ..data import Dataset, Samples, Split
+
+# These bound the time and the size of the result, whatever the size of the data.
+PRIOR_TASKS, MAX_RANK = 512, 64
+HELD_OUT_TASKS, INPUTS, POINTS = 32, 4, 192
+CROWD_POINTS = 1024
+# A direction in which tasks vary less than this, relative to the largest, is rounding.
+_NEGLIGIBLE = 1e-4
+# Standardized distances: the edges of the bins of a correlogram, and the lengths that are tried.
+_DISTANCES = torch.logspace(-3, 1, 33, dtype=torch.float64)
+
+
+def principal_axes(tasks: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean of `tasks` (T, m), and orthogonal rows (r, m) that factor their covariance."""
+    mean = tasks.mean(0)
+    centred = (tasks - mean) / max(1, len(tasks) - 1) ** 0.5
+    wide = centred.shape[1] > len(centred)
+    variances, vectors = torch.linalg.eigh(centred @ centred.T if wide else centred.T @ centred)
+    kept = (variances > _NEGLIGIBLE**2 * variances[-1]).nonzero()[:, 0].flip(0)[:MAX_RANK]
+    axes = vectors[:, kept].T
+    return mean, axes @ centred if wide else axes * variances[kept, None].sqrt()
+
+
+def crowding(x: Tensor, mask: Tensor, length: float) -> Tensor:
+    """(I, J): how many of an experiment's readings share each reading's model error.
+
+    These are the row sums of the errors' correlation matrix. Multiplying each variance by its sum
+    gives a diagonal covariance that is no smaller than the true one, in any direction.
+    """
+    counts = torch.ones(mask.shape, dtype=torch.float64)
+    for row, points, counted in zip(counts, x.expand(len(mask), -1, -1), mask, strict=True):
+        if counted.any():
+            points = points[counted]
+            some = points[_some(len(points), CROWD_POINTS)]
+            near = [_correlation(torch.cdist(p, some), length).mean(1) for p in points.split(2048)]
+            row[counted] = (len(points) * torch.cat(near)).clamp(min=1)
+    return counts
+
+
+def _correlation(distance: Tensor, length: Tensor | float) -> Tensor:
+    return (-0.5 * (distance / length).square()).clamp(min=-50).exp()
+
+
+def _some(count: int, at_most: int) -> Tensor:
+    """A fixed random choice; a stride could alias with a grid."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:at_most]
+
+
+def _by_task(ids: Tensor, samples: Tensor, at_most: int) -> list[Tensor]:
+    tasks, order = ids[samples].sort(stable=True)
+    sizes = tasks.unique_consecutive(return_counts=True)[1]
+    ends, chosen = sizes.cumsum(0), _some(len(sizes), at_most)
+    spans = zip(ends[chosen].tolist(), sizes[chosen].tolist(), strict=True)
+    return [samples[order[end - size : end]] for end, size in spans]
+
+
+def _alphas(data: "Dataset", groups: list[Tensor]) -> Tensor:
+    chunks = data.chunks(torch.stack([group[0] for group in groups]).sort().values)
+    return torch.cat([chunk.columns("alpha") for chunk in chunks]).double()
+
+
+def _readings(rows: "Samples") -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """u, x, y (I, J, C) and the mask at no more than POINTS points, those that count first."""
+    assert rows.y is not None
+    y = torch.atleast_3d(rows.y)
+    mask = torch.ones(y.shape[:2], dtype=torch.bool) if rows.mask is None else rows.mask
+    kept = _some(mask.shape[1], mask.shape[1])
+    kept = kept[mask[:, kept].sum(0).argsort(descending=True, stable=True)[:POINTS]]
+    u = None if rows.u is None else rows.u.double()
+    return u, rows.x[..., kept, :].double(), y[:, kept].double(), mask[:, kept]
+
+
+def _length(fields: list[tuple[Tensor, Tensor]]) -> float:
+    """Fit a Gaussian correlogram to errors (J, C) of unit variance at points (J, d)."""
+    sums, counts = torch.zeros(2, len(_DISTANCES), dtype=torch.float64)
+    for x, error in fields:
+        first, second = torch.triu_indices(len(x), len(x), 1)
+        bins = torch.bucketize(torch.pdist(x), _DISTANCES[:-1])
+        sums.index_add_(0, bins, (error[first] * error[second]).mean(1))
+        counts += bins.bincount(minlength=len(counts))
+    curves = _correlation(_DISTANCES, _DISTANCES[:, None])
+    return float(_DISTANCES[(counts * curves**2 - 2 * sums * curves).sum(1).argmin()])
+
+
+@torch.no_grad()
+def measure_tasks(model: OperatorModel, data: "Dataset", split: "Split") -> TaskStatistics | None:
+    """The value for `model.statistics`; None if the training data has fewer than two tasks."""
+    if model.alpha_dim is None or not len(split.validation):
+        return None
+    weights, model, ids = fingerprint(model), frozen(model), data.task_ids()
+    assert model.scaling is not None and model.scaling.alpha is not None
+    affine = model.scaling.alpha
+    trained = _alphas(data, _by_task(ids, split.train, PRIOR_TASKS))
+    mean, basis = principal_axes(affine.standardize(trained))
+    if not len(basis):
+        return None
+    axes = basis / basis.norm(dim=1, keepdim=True)
+
+    # Inversion searches the prior's span, so a task's part outside it counts as model error.
+    tasks, remainders, trials = [], [], []
+    for samples in _by_task(ids, split.validation, HELD_OUT_TASKS):
+        rows = data.take(samples[_some(len(samples), INPUTS)].sort().values)
+        tasks.append(rows.columns("alpha")[0].double())
+        alpha = affine.standardize(tasks[-1])
+        inside = mean + (alpha - mean) @ axes.T @ axes
+        remainders.append(alpha - inside)
+        u, x, y, mask = _readings(rows)
+        response = Response(model, u, x, mask)
+        predicted, slopes = response.linearized(inside[None], basis)
+        errors = torch.where(mask[..., None], y - predicted[0], 0) / model.scaling.y.scale
+        trials.append((response.x, mask, errors, slopes[0] / model.scaling.y.scale))
+
+    squares = [errors.square().sum((0, 1)) / mask.sum() for _, mask, errors, _ in trials]
+    error = torch.stack(squares).mean(0).sqrt().clamp(min=1e-7)  # float32 can do no better
+    length = _length([(x[0, mask[0]], e[0, mask[0]] / error) for x, mask, e, _ in trials])
+    offsets = []
+    for x, mask, errors, slopes in trials:  # the first step of inverting exact readings
+        weight = mask[..., None] / (error * crowding(x, mask, length).sqrt()[..., None])
+        jacobian = (slopes * weight).flatten(1)
+        precision = jacobian @ jacobian.T + torch.eye(len(basis))
+        offsets.append(torch.linalg.solve(precision, jacobian @ (errors * weight).flatten()))
+    return TaskStatistics(
+        mean=mean,
+        basis=basis,
+        remainder=torch.stack(remainders).square().mean(0).sqrt(),
+        low=trained.amin(0),
+        high=trained.amax(0),
+        error=error * model.scaling.y.scale,
+        offsets=torch.stack(offsets) @ basis,
+        seen=task_keys(torch.cat([trained, torch.stack(tasks)])),
+        length=length,
+        new_tasks=split.held_out != "inputs",
+        weights=weights,
+    )
