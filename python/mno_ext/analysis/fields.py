@@ -124,8 +124,8 @@ class Fields:
             self.series.tune(*self.observed(data.take(train[:_TUNING_SAMPLES]), self.series.points))
             self.note = (
                 "Samples differ in their points, so the baselines interpolate with "
-                f"{len(self.series.degrees)} polynomials, from up to {self.series.points} points of "
-                "a sample. That limits them on sharp fields. Kernel ridge was fitted both to "
+                f"{len(self.series.degrees)} polynomials, from up to {self.series.points} points "
+                "of a sample. That limits them on sharp fields. Kernel ridge was fitted both to "
                 "samples interpolated one by one and to all points together; the held-out samples "
                 "chose between the two, and the ridge of the second."
             )
