@@ -112,7 +112,7 @@ def flatten(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Array]
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         yield from flatten(name, value.tolist(), depth + 1)
         return
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping) and value:
         items = value.items()
     elif isinstance(value, list | tuple) and not all(np.isscalar(item) for item in value):
         items = enumerate(value)

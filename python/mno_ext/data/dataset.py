@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.data.arrays import Array, blocks
+from mno_ext.data.arrays import Array, blocks, in_memory
 from mno_ext.data.checks import (
     as_mask,
     as_real,
@@ -94,9 +94,10 @@ class Dataset:
         self.alpha_shape = as_sizes("alpha_shape", alpha_shape, self.alpha)
         self.u_parts = as_sizes("u_parts", u_parts, self.u)
         self.alpha_parts = as_sizes("alpha_parts", alpha_parts, self.alpha)
-        if self.mask is not None and self.mask.ndim == 1:
+        used = self._used_points()
+        if self.mask is not None:
             self.mask = self.mask.expand(*self.sample_shape, -1)
-        self._check_values()
+        self._check_finite(used)
 
     def _adopt(self, name: str, values: Any) -> Tensor:
         if not isinstance(values, Array):
@@ -107,17 +108,19 @@ class Dataset:
             values.shape, dtype=torch.bool if name == "mask" else real, device="meta"
         )
 
-    def _check_values(self) -> None:
-        used = None
-        if self.mask is not None:
-            if stored := self._stored.get("mask"):  # reading rows would hide values such as 0.5
-                for index in blocks(stored.shape, CHUNK_VALUES):
-                    as_mask(stored.read(index))
-            used = torch.zeros(self.points, dtype=torch.bool)
-            for _, mask in self.row_blocks("mask"):
-                used |= mask.any(0)
-            if not used.any():
-                raise ValueError("mask is False everywhere; True marks the points that count")
+    def _used_points(self) -> Tensor | None:
+        """(J,) booleans: the points that count in any sample."""
+        if self.mask is None:
+            return None
+        used = torch.zeros(self.points, dtype=torch.bool)
+        mask = self._stored.get("mask") or in_memory(self.mask.numpy())
+        for index in blocks(mask.shape[:-1], CHUNK_VALUES // self.points):
+            used |= as_mask(mask.read(index)).reshape(-1, self.points).any(0)
+        if not used.any():
+            raise ValueError("mask is False everywhere; True marks the points that count")
+        return used
+
+    def _check_finite(self, used: Tensor | None) -> None:
         for name, whole in self.arrays().items():
             for rows, values in self.row_blocks(name) if name != "mask" else ():
                 if not first_non_finite(values):

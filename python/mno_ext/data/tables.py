@@ -7,7 +7,7 @@ with its numbers in `u_*@header`; and a table without a header is one matrix, na
 import csv
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -105,7 +105,6 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
             skipinitialspace=True,
             keep_default_na=False,
             na_values=_MISSING,
-            float_precision="round_trip",
             low_memory=False,
             compression=None,
         )
@@ -160,44 +159,54 @@ def _find_header(rows: Rows, header: int | None) -> tuple[int, int]:
             raise Refused(f"has no numbers below line {header}")
         return header, below[0]
 
-    # Titles are short, so the table starts at the first line that is about as full as any.
+    # Titles are short, and names stand over columns that end in numbers.
     filled = {line: sum(map(bool, cells)) for line, cells in rows.items()}
-    last = [line for line in rows if numbers[line]][-1]
-    typical = sorted(filled[line] for line in rows if numbers[line])[-1]
-    full = [line for line in rows if 2 * filled[line] > typical and line <= last]
-    start = next(line for line in full if numbers[line])
-    named = [line for line in full if line < start]
-    # A line such as `nu;0.1;0.2` or `viscosity;0.01` has text where the later ones have numbers.
-    numeric = set.intersection(*(numbers[line] for line in full[-3:] if numbers[line]))
-    later = [line for line in full if line > start and numbers[line]]
-    if header == 0:
-        return 0, start
-    if not named and later:
-        texts = {k for k, cell in enumerate(rows[start]) if cell not in _MISSING} - numbers[start]
-        blank_corner = rows[start][0] == "" and rows[later[0]][0] != ""
-        if texts & numeric or blank_corner:
-            names = [line for line in full if start < line < later[0]]
-            return names[0] if names else start, later[0]
-        if _evenly_spaced(rows[start]) and not _evenly_spaced(rows[later[0]]):
+    fullest = max(filled[line] for line in rows if numbers[line])
+    full = [line for line in rows if 2 * filled[line] > fullest]
+    counted = [line for line in full if numbers[line]]
+    texts = Counter(
+        k for line in counted for k, cell in enumerate(rows[line]) if not _only_values([cell])
+    )
+    numeric = {k for k in numbers[counted[-1]] if texts[k] <= 3}  # more would be labels
+    values = [
+        line
+        for line in full
+        if numbers[line] and _only_values([c for k, c in enumerate(rows[line]) if k in numeric])
+    ]
+    named = [line for line in full if line < values[0]] if header is None else []
+    if named:
+        width = len(rows[values[0]])
+        header = min(named, key=lambda k: (len(rows[k]) != width, -filled[k], len(numbers[k])))
+        return header, next(line for line in rows if line > header and numbers[line])
+    if header is None and len(values) > 1:
+        first, second = (_steps(rows[line]) for line in values[:2])
+        rising = len(first) > 0 and (first > 0).all()
+        if rising and rows[values[0]][0] == "" != rows[values[1]][0]:  # over a column of row names
+            return values[0], values[1]
+        if _like_coordinates(first) and not _like_coordinates(second):
             raise Refused(
-                f"starts with evenly spaced numbers, which could name the columns (pass --header "
-                f"{start}) or be values (pass --header 0)"
+                f"starts with rising numbers, which could name the columns (pass --header "
+                f"{values[0]}) or be values (pass --header 0)"
             )
-    if not named:
-        return 0, min(line for line in rows if line == start or _only_values(rows[line]))
-    width = max(len(rows[line]) for line in rows if line >= start)
-    header = min(named, key=lambda line: (len(rows[line]) != width, -filled[line]))
-    return header, next(line for line in rows if line > header and numbers[line])
+    return 0, next(
+        line for line in rows if numbers[line] and (line in full or _only_values(rows[line]))
+    )
 
 
 def _only_values(cells: list[str]) -> bool:
     return all(cell in _MISSING or _NUMBER.fullmatch(cell) for cell in cells)
 
 
-def _evenly_spaced(cells: list[str]) -> bool:
+def _steps(cells: list[str]) -> np.ndarray:
     plain = (cell.replace(",", ".") for cell in cells if _NUMBER.fullmatch(cell))
-    steps = np.diff([float(cell) for cell in plain if cell.count(".") < 2])
-    return len(steps) > 2 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.05, atol=0)
+    return np.diff([float(cell) for cell in plain if cell.count(".") < 2])
+
+
+def _like_coordinates(steps: np.ndarray) -> bool:
+    """Rising in a way that values seldom do by chance: for long, or evenly."""
+    if len(steps) < 3 or not (steps > 0).all():
+        return False
+    return len(steps) > 8 or np.allclose(steps, steps[0], rtol=0.05, atol=0)
 
 
 def _grouped(separator: str) -> str:
@@ -221,7 +230,8 @@ def _decimal_mark(body: list[list[str]], delimiter: str) -> str:
         mark = "," if "," in doubtful else "."
         raise Refused(
             f"has numbers such as {doubtful}, which could be {doubtful.replace(',', '.')} (pass "
-            f"--decimal {mark}) or {doubtful.replace(mark, '')} (pass --decimal {_OTHER_MARK[mark]})"
+            f"--decimal {mark}) or {doubtful.replace(mark, '')} (pass --decimal "
+            f"{_OTHER_MARK[mark]})"
         )
     return next(iter(proof), ".")
 

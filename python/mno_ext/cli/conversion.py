@@ -1,0 +1,232 @@
+"""The `inspect` and `convert` commands."""
+
+import argparse
+import codecs
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from mno_ext.cli.outputs import prepare_outputs
+from mno_ext.data import conversion
+from mno_ext.data.conversion import Axis, Grid, ReadOptions, Request, parse_axis
+from mno_ext.data.writer import check_suffix
+
+T = TypeVar("T")
+_MAX_LISTED = 60
+_ARRAYS = """\
+Write NAME[AXIS,...], or NAME alone where the shapes allow one reading. Several arrays for one role
+are joined. An AXIS is a name, a name and a slice (t=1:), or an index that picks one entry (0).
+
+  sample          counts the samples; or task and input, where both have an axis
+  channel, coord  the quantities of y or of an input; the coordinates of a point in x
+  row             one point a row; rows with equal inputs, or an equal --group, are one sample
+  file            one entry for each file, or for each match of a * in a name
+  any other name  an axis of points in x and y, and of sensors in an input
+
+For example: --alpha @Nu --u 'tensor[sample,0,x]' --x 't[t]' 'x[x]' --y 'tensor[sample,t,x]'"""
+
+
+def inspect(arguments: Namespace) -> None:
+    """List the arrays in files, and propose a command that converts them."""
+    found = conversion.inspect(arguments.files, _read_options(arguments))
+    files = arguments.files
+    print(f"{files[0] if len(files) == 1 else f'{len(files)} files'}: {', '.join(found.formats)}")
+    _print_table(found.arrays[:_MAX_LISTED])
+    if len(found.arrays) > _MAX_LISTED:
+        print(f"  and {len(found.arrays) - _MAX_LISTED} more")
+    if len(found.commands) > 1:
+        print("\nTwo readings are about as likely. Choose the one that is right:")
+    elif found.commands and found.commands[0].startswith("mno convert"):
+        print("\nThe roles are a guess from the names and values. Check them, then run:")
+    for command in found.commands:
+        print(f"\n  {_printable(command)}")
+    if found.notes:
+        print("", *map(_printable, found.notes), sep="\n")
+
+
+def convert(arguments: Namespace) -> None:
+    """Turn a solver's files into a data file for train, evaluate and predict."""
+    check_suffix(arguments.out)
+    prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    if any(len(words) < 2 for words in arguments.labels):
+        raise ValueError("--labels takes a column, and then its labels")
+    request = Request(
+        **{role: getattr(arguments, role) for role in ("alpha", "u", "x", "y", "mask", "group")},
+        sensors=arguments.sensors,
+        labels={name: labels for name, *labels in arguments.labels},
+        grids=dict(arguments.grid),
+        slices=[*arguments.slice, *arguments.stride],
+        mask_missing=arguments.mask_missing,
+        missing=arguments.missing,
+        fill=arguments.fill,
+    )
+    with tqdm(desc="Converting", unit=" samples", delay=2) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        result = conversion.convert(
+            arguments.files,
+            arguments.out,
+            request,
+            _read_options(arguments),
+            overwrite=arguments.overwrite,
+            progress=progress,
+        )
+    print(f"Wrote {arguments.out}:")
+    _print_table(
+        [(name, str(shape), result.origins[name]) for name, shape in result.shapes.items()]
+    )
+
+
+def _printable(text: str) -> str:
+    """A name from a file may hold control characters, which a terminal would obey."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _print_table(rows: list[Any]) -> None:
+    rows = [list(map(_printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _read_options(arguments: Namespace) -> ReadOptions:
+    return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
+
+
+def _checked(parse: Callable[[str], T], example: str) -> Callable[[str], T]:
+    def checked(text: str) -> T:
+        try:
+            return parse(text)
+        except (ValueError, LookupError, TypeError):
+            raise argparse.ArgumentTypeError(f"must be like {example}, got {text!r}") from None
+
+    return checked
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+def _natural(text: str, least: int = 0) -> int:
+    if int(text) < least:
+        raise ValueError(text)
+    return int(text)
+
+
+def _stride(text: str) -> Axis:
+    name, step = text.split("=")
+    return Axis(name, slice(None, None, _natural(step, 1)))
+
+
+def _grid(text: str) -> tuple[str, Grid]:
+    name, numbers = text.split("=")
+    start, stop, *size = numbers.split(":")
+    return name, Grid(_finite(start), _finite(stop), *(_natural(part, 1) for part in size))
+
+
+def _sensors(text: str) -> tuple[str, float]:
+    name, value = text.rsplit("=", 1)
+    return name, _finite(value)
+
+
+def _encoding(text: str) -> str:
+    "".encode(text)
+    return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text
+
+
+def _delimiter(text: str) -> str:
+    (character,) = {"tab": "\t", "space": " "}.get(text, text)
+    return character
+
+
+def _command(subparsers: Any, run: Callable[[Namespace], None]) -> ArgumentParser:
+    sub = subparsers.add_parser(
+        run.__name__,
+        help=run.__doc__,
+        description=run.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    sub.set_defaults(run=run)
+    formats = ".npz, .npy, HDF5, MATLAB, netCDF, .pt or CSV"
+    sub.add_argument("files", metavar="FILE", nargs="+", type=Path, help=formats)
+    return sub
+
+
+def _add_reading(sub: ArgumentParser) -> None:
+    add = sub.add_argument_group("reading").add_argument
+    add("--allow-pickle", action="store_true", help="open pickled data, which can run code")
+    add(
+        "--encoding",
+        type=_checked(_encoding, "cp1252"),
+        default=ReadOptions.encoding,
+        help="of a table; default: UTF-8",
+    )
+    add("--delimiter", metavar="CHAR", type=_checked(_delimiter, "';'"), help="or tab, or space")
+    add("--decimal", metavar="MARK", choices=(".", ","), help="a table's decimal mark: . or ,")
+    add("--header", metavar="LINE", type=_checked(_natural, "3"), help="of the names; 0 for none")
+
+
+def add_commands(subparsers: Any) -> None:
+    _add_reading(_command(subparsers, inspect))
+
+    sub = _command(subparsers, convert)
+    sub.add_argument(
+        "--out", metavar="FILE", type=Path, required=True, help=".npz, or .h5 for large data"
+    )
+    sub.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+    add = sub.add_argument_group("arrays", _ARRAYS).add_argument
+    for role, meaning in {
+        "alpha": "the task: parameters, or a function",
+        "u": "the input function",
+        "x": "coordinates; a point axis without any gets index / size",
+        "y": "the outputs; not needed for prediction",
+        "mask": "true at the points that count",
+        "group": "the columns that tell which sample a row belongs to, or `file`",
+    }.items():
+        add(f"--{role}", metavar="ARRAY", help=meaning, **several)
+    add(
+        "--sensors",
+        metavar="X=VALUE",
+        type=_checked(_sensors, "t=0"),
+        help="take input functions from the rows where this --x column has this value",
+    )
+    add(
+        "--labels",
+        metavar=("COLUMN", "LABEL"),
+        nargs="+",
+        action="append",
+        default=[],
+        help="read a column of labels as one indicator for each",
+    )
+
+    add = sub.add_argument_group("axes").add_argument
+    for option, metavar, parse, meaning in (
+        (
+            "--grid",
+            "AXIS=START:STOP[:SIZE]",
+            _checked(_grid, "x=0:1"),
+            "even coordinates, ends included",
+        ),
+        ("--slice", "AXIS=START:STOP", _checked(parse_axis, "t=1:"), "keep a part, in every array"),
+        ("--stride", "AXIS=N", _checked(_stride, "x=4"), "keep every Nth entry, in every array"),
+    ):
+        add(option, metavar=metavar, type=parse, help=meaning, **several)
+
+    add = sub.add_argument_group("missing values").add_argument
+    number = _checked(_finite, "-9999")
+    add("--mask-missing", action="store_true", help="leave out points whose y or x is missing")
+    add("--missing", metavar="VALUE", type=number, help="the same, and this value is missing too")
+    add("--fill", metavar="VALUE", type=number, help="for missing values of alpha and u")
+    _add_reading(sub)

@@ -1,0 +1,167 @@
+"""Find arrays by name across the files, and pair them up into units.
+
+A unit is one file, or one match of a wildcard, and holds one sample or many. The units follow one
+another in the converted data.
+"""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from mno_ext.data.arrays import Array, Index, ReadOptions, in_memory
+from mno_ext.data.files import listed
+from mno_ext.data.source import Source
+from mno_ext.data.tables import joined
+
+FILENAME = "filename@"
+_NAMED_NUMBER = re.compile(r"([A-Za-z]+)[_=]?(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class Match:
+    source: Source
+    name: str
+    array: Array
+    key: tuple[str, ...] = ()  # what the wildcards stood for
+
+    def __str__(self) -> str:
+        return f"{self.source.path}: {self.name}"
+
+
+Unit = list[Match]  # one for each name that was asked for
+
+
+def natural(text: object) -> list[tuple[str, int]]:
+    """A sort key that puts run_2 before run_10."""
+    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d*)", str(text))]
+
+
+class Catalog:
+    """The arrays of the files, and the numbers in their names. Only files in use stay open."""
+
+    def __init__(self, paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> None:
+        given = [Path(path) for path in paths]
+        if len({path.resolve() for path in given}) < len(given):
+            raise ValueError("a file is given twice")
+        self._given = given
+        self.arrays: dict[Source, dict[str, Array]] = {}
+        self._open: set[Source] = set()
+        for path in sorted(given, key=natural):
+            source = Source(path, options)
+            self.keep_open([source])
+            arrays = {name: self._reopening(source, name) for name in source.arrays}
+            self.arrays[source] = _numbers_in_names(path, arrays) | arrays
+
+    def _reopening(self, source: Source, name: str) -> Array:
+        self._open.add(source)
+
+        def fetch(index: Index) -> np.ndarray:
+            self._open.add(source)
+            return source.arrays[name].read(index)
+
+        return replace(source.arrays[name], fetch=fetch)
+
+    def keep_open(self, sources: Sequence[Source]) -> None:
+        for source in self._open.difference(sources):
+            source.close()
+        self._open.intersection_update(sources)
+
+    def close(self) -> None:
+        self.keep_open([])
+
+    def is_own_order(self, paths: set[Path]) -> bool:
+        """Whether these files were given neither by their names nor as a shell's wildcard does."""
+        given = [path for path in self._given if path in paths]
+        return given not in (sorted(given, key=natural), sorted(given, key=str))
+
+    def has(self, name: str) -> bool:
+        return any(name in arrays for arrays in self.arrays.values())
+
+    def find(self, name: str) -> list[Match]:
+        """`*` stands for part of a name: for several columns in a table, and else for units."""
+        wildcard = re.compile("([^/@]+)".join(map(re.escape, name.split("*"))))
+        matches = []
+        for source, arrays in self.arrays.items():
+            if name in arrays:
+                matches.append(Match(source, name, arrays[name]))
+                continue
+            hits = [hit for other in arrays if "*" in name and (hit := wildcard.fullmatch(other))]
+            columns = [arrays[hit[0]] for hit in hits if len(arrays[hit[0]].shape) == 1]
+            if source.format == "table" and columns:
+                matches.append(Match(source, name, joined(name, columns)))
+            else:
+                hits.sort(key=lambda hit: natural(hit[0]))
+                matches += [Match(source, hit[0], arrays[hit[0]], hit.groups()) for hit in hits]
+        if not matches:
+            names = dict.fromkeys(other for arrays in self.arrays.values() for other in arrays)
+            problems = [
+                f"; {other} {array.problem}"
+                for arrays in self.arrays.values()
+                for other, array in arrays.items()
+                if array.problem and name.startswith(f"{other}/")
+            ]
+            reason = problems[0] if problems else f"; there are {listed(names)}"
+            raise ValueError(f"no array is named {name!r}{reason}")
+        return matches
+
+    def units(self, names: Sequence[str]) -> list[Unit]:
+        """One unit for each match of the first name, with its partners among the others."""
+        leads = self.find(names[0])
+        columns = [leads, *(_partners(leads, self.find(name), name) for name in names[1:])]
+        return [list(unit) for unit in zip(*columns, strict=True)]
+
+    def visit(self, units: Sequence[Unit]) -> Iterator[Unit]:
+        for unit in units:
+            self.keep_open([match.source for match in unit])
+            yield unit
+
+    def warn_of_unused(self, units: Sequence[Unit]) -> None:
+        used = {match.source for unit in units for match in unit}
+        if unused := [str(source.path) for source in self.arrays if source not in used]:
+            warnings.warn(f"none of the arrays is in {listed(unused)}", stacklevel=3)
+
+
+def _numbers_in_names(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
+    """`filename@Nu` for Burgers_Nu0.01.h5 or Nu0.01/out.h5, and `nu_0.1@nu` for such a group."""
+    texts = [(FILENAME, path.parent.name), (FILENAME, path.stem)]
+    groups = dict.fromkeys(name.split("/")[0] for name in arrays if "/" in name)
+    texts += [(f"{group}@", group) for group in groups if "." in group or len(groups) > 2]
+    return {
+        prefix + key: in_memory(np.array(float(number)))
+        for prefix, text in texts
+        for key, number in _NAMED_NUMBER.findall(text)
+    }
+
+
+def _partners(leads: list[Match], matches: list[Match], name: str) -> list[Match]:
+    """For each lead, the match with its wildcard's value: in its file, its folder, or apart."""
+    lead_places = {place for lead in leads for place in _places(lead)}
+    by_place = defaultdict(list)
+    for match in matches:
+        # An array in the file or folder of one unit is never lent to another unit.
+        home = next((place for place in _places(match) if place in lead_places), None)
+        by_place[home, match.key if leads[0].key else ()].append(match)
+    partners = []
+    for lead in leads:
+        places = [(place, key) for place in (*_places(lead), None) for key in (lead.key, ())]
+        found = next((by_place[place] for place in places if place in by_place), [])
+        if not found:
+            raise ValueError(f"there is no {name} to go with {lead}")
+        if len(found) > 1:
+            raise ValueError(f"{lead} could go with {found[0]} or with {found[1]}")
+        partners.append(found[0])
+    if not name.startswith(FILENAME):
+        used = set(map(id, partners))
+        if left := next((match for match in matches if id(match) not in used), None):
+            raise ValueError(f"{left} has no partner like {leads[0].name}, and would be left out")
+    return partners
+
+
+def _places(match: Match) -> tuple[Path, Path]:
+    return match.source.path, match.source.path.parent

@@ -1,0 +1,218 @@
+"""One unit's views, checked against each other and read as rows of the standard layout."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mno_ext.data.arrays import blocks, check_memory
+from mno_ext.data.checks import as_mask
+from mno_ext.data.conversion.rows import FILL_REMEDY, MASK_REMEDY, Views, gather_rows
+from mno_ext.data.conversion.specs import (
+    CHANNEL,
+    COORD,
+    INPUTS,
+    ROW,
+    Axis,
+    Request,
+    is_point_axis,
+    is_sample_axis,
+)
+from mno_ext.data.conversion.views import View, Window, view_of
+
+# Values read at once: 32 MB as float64.
+BLOCK_VALUES = 1 << 22
+_COLUMNS = {"x": COORD, "y": CHANNEL, "mask": CHANNEL}
+
+
+class Outputs(NamedTuple):
+    """Of n samples. The first axis of x has size one where the samples share their points."""
+
+    x: np.ndarray  # (n or 1, J, d)
+    y: np.ndarray | None  # (n, J, C)
+    mask: np.ndarray  # (n, J)
+
+
+class Part:
+    """`samples` and `points` give the sizes of the axes that flatten into S and J."""
+
+    def __init__(self, views: Views, request: Request) -> None:
+        self.request = request
+        sizes = _agreed_sizes(views, request)
+        views = views | {"x": views["x"] + _grids(views["x"], sizes, request)}
+        views, unused = _sliced(views, request.slices)
+        if ROW in sizes:
+            views, unused = _sliced(gather_rows(views, request), unused)
+        elif request.group or request.sensors:
+            raise ValueError(f"--group and --sensors need arrays with the axis {ROW}")
+        if unused:
+            raise ValueError(f"there is no axis {unused[0].name} to slice")
+        self.views = views
+        self.samples, self.points = {}, {}
+        for role in ("y", "x", *INPUTS):
+            for name, size in (item for view in views[role] for item in view.sizes.items()):
+                if is_sample_axis(name):
+                    self.samples[name] = size
+                elif role not in INPUTS and is_point_axis(name):
+                    self.points[name] = size
+        self.samples = dict(sorted(self.samples.items(), key=lambda axis: axis[0][0] != "t"))
+        self.count, self.point_count = map(math.prod, (self.samples.values(), self.points.values()))
+        columns = self.columns("x") + self.columns("y")
+        check_memory(f"a sample of {self.point_count:,} points", 16 * self.point_count * columns)
+
+    def columns(self, role: str) -> int:
+        """d for x, and C for y."""
+        return sum(view.sizes.get(_COLUMNS[role], 1) for view in self.views[role])
+
+    def sensors(self, view: View) -> dict[str, int]:
+        """The axes of an input that flatten into its values, with channels first."""
+        axes = [axis for axis in view.sizes.items() if not is_sample_axis(axis[0])]
+        return dict(sorted(axes, key=lambda axis: axis[0] != CHANNEL))
+
+    def windows(self, padded_points: int = 0) -> Iterator[Window]:
+        spans = [view.span(list(self.samples)) for role in self.views.values() for view in role]
+        points = max(self.point_count, padded_points)
+        values = max(sum(spans), points * (self.columns("x") + self.columns("y")))
+        for index in blocks(list(self.samples.values()), BLOCK_VALUES // values):
+            yield dict(zip(self.samples, index, strict=True))
+
+    def inputs(self, role: str, window: Window) -> np.ndarray:
+        """(n, m) or (n, q)."""
+        leading, pieces = _shape(window), []
+        for view in self.views[role]:
+            order = [*self.samples, *self.sensors(view)]
+            values = view.read(order, window)
+            if self.request.fill is not None:
+                values = np.where(np.isnan(values), self.request.fill, values)
+            view.check_finite(values, order, window, None, FILL_REMEDY)
+            values = np.broadcast_to(values, (*leading, *values.shape[len(leading) :]))
+            pieces.append(values.reshape(math.prod(leading), -1))
+        return np.concatenate(pieces, axis=1)
+
+    @property
+    def moves(self) -> bool:
+        """Whether the points may differ between this part's samples."""
+        return any(name in self.samples for view in self.views["x"] for name in view.sizes)
+
+    def coordinates(self, window: Window) -> np.ndarray:
+        leading = _shape(window) if self.moves else [1] * len(window)
+        return self._joined(self._read("x", window), leading)
+
+    def outputs(self, window: Window) -> Outputs:
+        leading = _shape(window)
+        read = {role: self._read(role, window) for role in ("x", "y")}
+        counted = np.ones((*leading, *self.points.values(), 1), bool)
+        for view, values in zip(self.views["mask"], self._read("mask", window), strict=True):
+            try:
+                counted &= as_mask(values).numpy()
+            except ValueError as error:
+                raise ValueError(f"{view}: {error}") from None
+        for values in (*read["x"], *read["y"]) if self.request.masks_missing else ():
+            counted &= ~np.isnan(values).any(-1, keepdims=True)
+        for role, pieces in read.items():
+            for view, values in zip(self.views[role], pieces, strict=True):
+                view.check_finite(values, self._order(role), window, counted, MASK_REMEDY)
+        x = self._joined(read["x"], leading if self.moves else [1] * len(leading))
+        y = self._joined(read["y"], leading) if read["y"] else None
+        return Outputs(x, y, counted.reshape(-1, self.point_count))
+
+    def _order(self, role: str) -> list[str]:
+        return [*self.samples, *self.points, _COLUMNS[role]]
+
+    def _read(self, role: str, window: Window) -> list[np.ndarray]:
+        return [view.read(self._order(role), window) for view in self.views[role]]
+
+    def _joined(self, pieces: Sequence[np.ndarray], leading: Sequence[int]) -> np.ndarray:
+        shape = (*leading, *self.points.values())
+        full = [np.broadcast_to(piece, (*shape, piece.shape[-1])) for piece in pieces]
+        values = np.concatenate(full, axis=-1) if len(full) > 1 else full[0]
+        return values.reshape(math.prod(leading), self.point_count, -1)
+
+    def warn_of_constant_inputs(self) -> None:
+        """For the only unit: a misspelt sample axis would otherwise pass for one of sensors."""
+        for view in (view for role in INPUTS for view in self.views[role]):
+            if self.count > 1 and view.sizes and not set(view.sizes) & set(self.samples):
+                message = (
+                    f"{view} has none of the axes {', '.join(self.samples)}, so it is the same "
+                    "for every sample"
+                )
+                warnings.warn(message, stacklevel=2)
+
+
+def _shape(window: Window) -> list[int]:
+    return [part.stop - part.start for part in window.values()]
+
+
+def _agreed_sizes(views: Views, request: Request) -> dict[str, int]:
+    """The sizes of the sample and point axes, which all the arrays must agree on."""
+    sizes: dict[str, int] = {}
+    owner: dict[str, View] = {}
+    for role in ("y", "x", "mask", "group", *INPUTS):
+        for view in views[role]:
+            for name, size in view.sizes.items():
+                if role in (*INPUTS, "group") and not is_sample_axis(name) and name != ROW:
+                    continue
+                if (role, name) in (("x", COORD), ("y", CHANNEL)):
+                    continue
+                known = name in sizes or (role != "mask" and not views["y"])
+                if name in (COORD, CHANNEL) or not (known or view is views["y"][0]):
+                    hint = f"; the axis of a point's coordinates is {COORD}" if role == "x" else ""
+                    raise ValueError(
+                        f"{view} has the axis {name}, which is not one of the sample and point "
+                        f"axes ({', '.join(sizes)}){hint}"
+                    )
+                if sizes.setdefault(name, size) != size:
+                    spare = f"; if its last is spare, write {name}=:-1" * (size == sizes[name] + 1)
+                    raise ValueError(
+                        f"{view} has {size} entries along {name}, but {owner[name].name} has "
+                        f"{sizes[name]}{spare}"
+                    )
+                owner.setdefault(name, view)
+            if role == "y" and (lacks := [name for name in sizes if name not in view.sizes]):
+                raise ValueError(f"{view} lacks the axis {lacks[0]} of {owner[lacks[0]].name}")
+    varying = {name for role in INPUTS for view in views[role] for name in view.sizes}
+    for name, size in sizes.items():
+        if is_sample_axis(name) and size > 1 and name not in varying:
+            raise ValueError(f"{owner[name]} has the axis {name}, but no --alpha or --u has it")
+    return sizes
+
+
+def _grids(given: Sequence[View], sizes: dict[str, int], request: Request) -> list[View]:
+    """Coordinates for the point axes that have none: j / n, which a stride leaves in place."""
+    covered = {name for view in given for name in view.sizes}
+    free = {
+        name: size for name, size in sizes.items() if is_point_axis(name) and name not in covered
+    }
+    for name, grid in request.grids.items():
+        if grid.size and not request.y and name not in covered:
+            free[name] = grid.size
+        if name not in free:
+            raise ValueError(
+                f"--grid names {name}, which is not a point axis without coordinates; without "
+                f"--y, give its size too, as in {name}=0:1:64"
+            )
+        if grid.size not in (None, free[name]):
+            raise ValueError(f"--grid gives {name} {grid.size} points, but it has {free[name]}")
+    check_memory("the grid", 8 * sum(free.values()))
+    grids = []
+    for name, size in free.items():
+        if ends := request.grids.get(name):
+            label, values = f"{ends.start:g} to {ends.stop:g}", np.linspace(*ends[:2], size)
+        else:
+            label, values = f"index / {size}", np.arange(size) / size
+        grids.append(view_of(f"({label})", values, [name]))
+    if not given and not grids:
+        if not request.y:
+            raise ValueError("without --y, the points must come from --x or --grid")
+        return [view_of("(one point, at 0)", np.zeros(()), [])]
+    return grids
+
+
+def _sliced(views: Views, slices: Sequence[Axis]) -> tuple[Views, list[Axis]]:
+    """The views, and the slices whose axis none of them has."""
+    names = {name for role in views.values() for view in role for name in view.sizes}
+    for name, part in slices:
+        views = {role: [view.narrowed({name: part}) for view in views[role]] for role in views}
+    return views, [axis for axis in slices if axis.name not in names]

@@ -1,0 +1,194 @@
+"""Gather rows that each hold one point into samples: tall tables, DeepXDE's unaligned layout."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mno_ext.data.arrays import blocks, check_memory
+from mno_ext.data.conversion.specs import COORD, FILE, INPUTS, ROW, Request, is_sample_axis
+from mno_ext.data.conversion.views import View, view_of
+from mno_ext.data.dataset import CHUNK_VALUES, row_ids
+
+Views = dict[str, list[View]]  # by role
+SAMPLE, POINT = "sample", "point"
+MASK_REMEDY = "pass --mask-missing to leave such points out"
+FILL_REMEDY = "slice such sensors away, or pass --fill VALUE"
+
+
+def gather_rows(views: Views, request: Request) -> Views:
+    """Replace the axis `row` by `sample` and `point`. The order of the rows does not matter."""
+    everything = [view for role in views.values() for view in role]
+    for view in everything:
+        if clash := [name for name in view.sizes if is_sample_axis(name) or name == POINT]:
+            raise ValueError(f"{view} has the axis {clash[0]}, which cannot go with the axis {ROW}")
+    positions = [view for view in views["x"] if ROW in view.sizes]
+    if not positions or any(set(view.sizes) - {ROW, COORD} for view in positions):
+        raise ValueError(f"the axis {ROW} needs an --x with the axes [{ROW}] or [{ROW},{COORD}]")
+    count = positions[0].sizes[ROW]
+    x = np.hstack([view.read([ROW, COORD]) for view in positions])
+    kept = np.flatnonzero(_counted_rows(views, request, count))
+
+    keys = views["group"]
+    if not request.group:
+        roles = ("alpha",) if request.sensors else INPUTS
+        keys = [view for role in roles for view in views[role] if ROW in view.sizes]
+    ids = _ids(keys, count, request.fill if not request.group else None)
+    samples = len(np.unique(ids[kept]))
+    if not request.group and 2 * samples > len(kept) > 1:
+        raise ValueError(
+            f"{len(kept)} rows have {samples} different inputs. Either each row is a sample (name "
+            f"its axis {SAMPLE}), or an input varies along a sample's rows (pass --group with "
+            f"the column that numbers the samples, or --group {FILE})"
+        )
+    rows, counted = _table_of_rows(kept, ids, x)
+    _check_repeats(views["y"], rows, counted, x, named=bool(request.group))
+
+    def gathered(view: View, rows: np.ndarray, axes: list[str]) -> View:
+        if ROW not in view.sizes:
+            return view
+        others = [name for name in view.sizes if name != ROW]
+        return view_of(view.name, _take(view, rows), [*axes, *others], view.where)
+
+    result: Views = {
+        role: [gathered(view, rows, [SAMPLE, POINT]) for view in views[role]]
+        for role in ("x", "y", "mask")
+    }
+    result["mask"].append(view_of("padding", counted, [SAMPLE, POINT]))
+    for role in INPUTS:
+        result[role] = []
+        for view in views[role]:
+            if ROW not in view.sizes or any(view is key for key in keys) or _constant(view, ids):
+                result[role].append(gathered(view, rows[:, 0], [SAMPLE]))
+            else:
+                sensors = _sensor_rows(view, positions, request, ids, x, ids[rows[:, 0]])
+                result[role].append(gathered(view, sensors, [SAMPLE, "sensor"]))
+    return result
+
+
+def _pieces(view: View) -> Iterator[tuple[slice, np.ndarray]]:
+    """The rows in blocks, with `row` as the first axis."""
+    order = [ROW, *(name for name in view.sizes if name != ROW)]
+    for (part,) in blocks([view.sizes[ROW]], CHUNK_VALUES // view.span([ROW])):
+        yield part, view.read(order, {ROW: part})
+
+
+def _take(view: View, rows: np.ndarray) -> np.ndarray:
+    """Rows by number, without holding those that repeat an input thousands of times."""
+    rest = [size for name, size in view.sizes.items() if name != ROW]
+    check_memory(str(view), 8 * rows.size * math.prod(rest))
+    result, order = np.empty((rows.size, *rest), view.dtype), rows.argsort(None)
+    wanted = rows.ravel()[order]
+    for part, values in _pieces(view):
+        start, stop = wanted.searchsorted([part.start, part.stop])
+        result[order[start:stop]] = values[wanted[start:stop] - part.start]
+    return result.reshape(*rows.shape, *rest)
+
+
+def _counted_rows(views: Views, request: Request, count: int) -> np.ndarray:
+    """Check the values while they still have the user's row numbers."""
+    counted = np.ones(count, bool)
+    for role in ("mask", "x", "y", "group", *INPUTS):
+        for view in views[role]:
+            if ROW not in view.sizes or (role in INPUTS and request.fill is not None):
+                continue
+            order = [ROW, *(name for name in view.sizes if name != ROW)]
+            for part, values in _pieces(view):
+                flat = values.reshape(len(values), -1)
+                if view.array.is_text:
+                    values = np.where(values == "", np.nan, 0)
+                if role == "mask":
+                    counted[part] &= flat.any(1)
+                elif role in ("x", "y") and request.masks_missing:
+                    counted[part] &= ~np.isnan(flat).all(1)
+                elif not (role in INPUTS and request.sensors) and not views["mask"]:
+                    remedies = {"x": MASK_REMEDY, "y": MASK_REMEDY, "group": "every row needs one"}
+                    remedy = remedies.get(role, FILL_REMEDY)
+                    view.check_finite(values, order, {ROW: part}, None, remedy)
+    if not counted.any():
+        raise ValueError(f"every row of {views['x'][0].where.removesuffix(': ')} is masked")
+    return counted
+
+
+def _ids(keys: Sequence[View], count: int, fill: float | None = None) -> np.ndarray:
+    """Equal for rows that are equal in all the keys, and numbered by first appearance."""
+
+    def flat(values: np.ndarray) -> np.ndarray:
+        values = values if fill is None else np.where(np.isnan(values), fill, values)
+        return values.reshape(len(values), -1)
+
+    ids = [row_ids(flat(values) for _, values in _pieces(key)) for key in keys]
+    if len(ids) > 1:
+        return row_ids([np.stack(ids, axis=1)])
+    return ids[0] if ids else np.zeros(count, int)
+
+
+def _constant(view: View, ids: np.ndarray) -> bool:
+    own = _ids([view], len(ids))
+    return bool((own == own[np.unique(ids, return_index=True)[1]][ids]).all())
+
+
+def _table_of_rows(
+    rows: np.ndarray, ids: np.ndarray, x: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """(S, J) row numbers, each sample's sorted by x and padded with its first, and what counts."""
+    rows = rows[np.lexsort([*x[rows].T[::-1], ids[rows]])]
+    _, starts, counts = np.unique(ids[rows], return_index=True, return_counts=True)
+    check_memory(
+        f"padding {len(counts)} samples to {counts.max()} points",
+        32 * len(counts) * int(counts.max()),
+    )
+    steps = np.arange(counts.max())
+    counted = steps < counts[:, None]
+    return rows[starts[:, None] + steps * counted], counted
+
+
+def _check_repeats(
+    outputs: Sequence[View], rows: np.ndarray, counted: np.ndarray, x: np.ndarray, named: bool
+) -> None:
+    """Two values at one point of a sample. That is allowed if the user has `named` the samples."""
+    again = counted[:, 1:] & (x[rows[:, 1:]] == x[rows[:, :-1]]).all(-1)
+    pairs = np.stack([rows[:, :-1][again], rows[:, 1:][again]])
+    for view in outputs if again.any() else ():
+        first, second = _take(view, pairs).reshape(2, pairs.shape[1], -1)
+        if (differ := ~np.isclose(first, second, atol=0, equal_nan=True).all(1)).any():
+            one, other = pairs[:, differ.argmax()]
+            message = (
+                f"{view} differs between rows {one} and {other}, which have the same inputs and "
+                "point. Either a column is missing from --alpha, --u or --x, or these are "
+                "repeated measurements"
+            )
+            if not named:
+                raise ValueError(f"{message}; then name the samples with --group")
+            warnings.warn(message, stacklevel=2)
+            return
+
+
+def _sensor_rows(
+    view: View,
+    positions: Sequence[View],
+    request: Request,
+    ids: np.ndarray,
+    x: np.ndarray,
+    samples: np.ndarray,
+) -> np.ndarray:
+    """(S, q) rows at which an input that varies along the rows is sampled."""
+    chosen = np.isin(ids, samples) & np.isfinite(x).all(1)
+    if request.sensors:
+        name, value = request.sensors
+        column = next((view for view in positions if view.name == name), None)
+        if column is None or len(column.sizes) > 1:
+            raise ValueError(f"--sensors names {name}, which is not one of the --x columns")
+        chosen &= np.isclose(column.read([ROW]), value, rtol=1e-7, atol=0)
+        if len(np.unique(ids[chosen])) < len(samples):
+            raise ValueError(f"{view}: some samples have no row with {name} = {value:g}")
+    rows, counted = _table_of_rows(np.flatnonzero(chosen), ids, x)
+    if not counted.all() or not np.allclose(
+        x[rows], x[rows[0]], rtol=0, atol=1e-6 * np.ptp(x[rows])
+    ):
+        raise ValueError(
+            f"{view} varies along a sample's rows, so it is a function; but the samples have "
+            "different points, and an input needs the same sensors in all"
+        )
+    return rows

@@ -1,0 +1,120 @@
+"""What the user asks for: which arrays, and which of their axes, play which role."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+INPUTS = ("alpha", "u")
+# Axis names with a fixed meaning. Any other name is an axis of points, or of sensors.
+CHANNEL, COORD, ROW, FILE = "channel", "coord", "row", "file"
+_SAMPLE_AXIS = re.compile(r"(sample|task|input)s?\d*")
+_SPEC = re.compile(r"(.+)\[([^][]*)\]", re.DOTALL)
+
+
+def is_sample_axis(name: str) -> bool:
+    return bool(_SAMPLE_AXIS.fullmatch(name))
+
+
+def is_point_axis(name: str) -> bool:
+    return not is_sample_axis(name) and name not in (CHANNEL, COORD, FILE)
+
+
+class Axis(NamedTuple):
+    """A named axis, or a slice of one. An int in its place picks one entry and drops the axis."""
+
+    name: str
+    part: slice = slice(None)
+
+    def __str__(self) -> str:
+        if self.part == slice(None):
+            return self.name
+        bounds = (self.part.start, self.part.stop, self.part.step)
+        return f"{self.name}=" + ":".join("" if b is None else str(b) for b in bounds).removesuffix(
+            ":"
+        )
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`--y 'tensor[sample,t,x]'`. Without `axes`, they are to be told from the shapes."""
+
+    role: str
+    name: str
+    axes: tuple[Axis | int, ...] | None = None
+
+    @property
+    def axis_names(self) -> list[str]:
+        return [axis.name for axis in self.axes or () if isinstance(axis, Axis)]
+
+    def __str__(self) -> str:
+        return f"{self.name}[{','.join(map(str, self.axes))}]" if self.axes else self.name
+
+
+def parse_spec(role: str, text: str) -> Spec:
+    if not (match := _SPEC.fullmatch(text)):
+        return Spec(role, text)
+    items = [item.strip() for item in match[2].split(",")] if match[2].strip() else []
+    axes = tuple(int(item) if re.fullmatch(r"-?\d+", item) else parse_axis(item) for item in items)
+    spec = Spec(role, match[1], axes)
+    if len(set(spec.axis_names)) < len(spec.axis_names):
+        raise ValueError(f"{text} gives two axes the same name")
+    return spec
+
+
+def parse_axis(text: str) -> Axis:
+    match = re.fullmatch(r"([^\W\d]\w*)(?:=(-?\d+)?:(-?\d+)?(?::([1-9]\d*)?)?)?", text)
+    if not match:
+        raise ValueError(
+            f"{text!r} is no axis; write a name such as t, or a name and a slice such as t=1: or "
+            "x=::4"
+        )
+    return Axis(match[1], slice(*(bound and int(bound) for bound in match.groups()[1:])))
+
+
+def as_arguments(specs: Sequence[Spec]) -> list[str]:
+    """The options of `mno convert` that ask for these."""
+    words = []
+    for role in (*INPUTS, "x", "y", "mask", "group"):
+        texts = [str(spec) for spec in specs if spec.role == role]
+        if any(text.startswith("-") for text in texts):
+            words += [f"--{role}={text}" for text in texts]
+        elif texts:
+            words += [f"--{role}", *texts]
+    return words
+
+
+def quoted(specs: Sequence[Spec]) -> str:
+    return shlex.join(as_arguments(specs))
+
+
+class Grid(NamedTuple):
+    """Evenly spaced coordinates, both ends included."""
+
+    start: float
+    stop: float
+    size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `mno convert`, under the same names."""
+
+    alpha: Sequence[str] = ()
+    u: Sequence[str] = ()
+    x: Sequence[str] = ()
+    y: Sequence[str] = ()
+    mask: Sequence[str] = ()
+    group: Sequence[str] = ()
+    sensors: tuple[str, float] | None = None
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    grids: Mapping[str, Grid] = field(default_factory=dict)
+    slices: Sequence[Axis] = ()
+    mask_missing: bool = False
+    missing: float | None = None
+    fill: float | None = None
+
+    @property
+    def masks_missing(self) -> bool:
+        return self.mask_missing or self.missing is not None
