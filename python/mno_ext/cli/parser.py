@@ -12,7 +12,7 @@ import torch
 from mno_ext.analysis.studies import VARIABLES
 from mno_ext.analysis.studies.running import REPEATS, STEPS
 from mno_ext.analysis.studies.sources import N_ALPHA, N_U
-from mno_ext.cli import commands
+from mno_ext.cli import commands, conversion
 from mno_ext.cli.demo import demo
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
@@ -120,6 +120,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add_seed(sub)
     add_output(sub, "FILE", "the .npz file to write")
+
+    conversion.add_commands(subparsers)
 
     sub = command(commands.train)
     sub.add_argument("data", metavar="DATA", type=Path, help="an .npz file with alpha, u, x and y")
