@@ -108,7 +108,7 @@ class _Parts:
     def _part(self, number: int, unit: Unit) -> Part:
         views: Views = {role: [] for role in _ROLES}
         for spec, match in zip(self.specs, unit, strict=True):
-            view = bind(spec, match, None if spec.role == "mask" else self.request.missing)
+            view = bind(spec, match, self.request.missing if spec.role in ("y", *INPUTS) else None)
             if FILE in view.sizes:
                 view = self._entry_of_unit(view, number)
             if spec.role in INPUTS and spec.name in self.request.labels:
