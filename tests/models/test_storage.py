@@ -46,7 +46,8 @@ def test_a_loaded_model_is_the_same_and_trains(kind, dtype, path):
     assert torch.equal(torch.get_rng_state(), state)
     path.write_bytes(b"")  # the model must not be a view of its file
     assert type(loaded) is type(model) and loaded.config == model.config and not loaded.training
-    assert torch.equal(y := loaded(*given), model(*given)) and y.dtype == dtype
+    y = loaded(*given)
+    assert torch.equal(y, model(*given)) and y.dtype == dtype
     with runs(LOSS_STEP if dtype == torch.float32 else []):
         loaded(*given, y.detach() + 1).backward()
     assert all(parameter.grad.any() for parameter in loaded.parameters())

@@ -60,7 +60,7 @@ def test_new_sizes_and_a_new_backend_are_noticed():
 
 @pytest.mark.parametrize("argument", [1, 2], ids=["u", "x"])
 def test_dynamo_does_not_fix_the_backward_pass(argument):
-    """Without allow_in_graph, each stage's second derivatives are wrong and nothing is raised."""
+    """allow_in_graph leaves each stage's backward pass its choice of the reference."""
     model = make()
     given = inputs(model)
 
