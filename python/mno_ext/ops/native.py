@@ -77,7 +77,7 @@ _POINTS = (
 def samples(launch: Launch, *call: Any) -> list[Tensor]:
     """[coefficients, l, b, contracted]; the last three are kept for the backward pass."""
     alpha_branch, u_branch, head, *_, precision = call
-    groups, tasks, inputs = *alpha_branch[0].shape[:2], u_branch[0].shape[1]
+    (groups, tasks), inputs = alpha_branch[0].shape[:2], u_branch[0].shape[1]
     outputs = [
         head.new_empty(groups, tasks, inputs, head.shape[1]),
         _feature_major(alpha_branch),
