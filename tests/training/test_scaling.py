@@ -4,8 +4,9 @@ import torch
 
 from mno_ext import load, save
 from mno_ext.data import Dataset, dataset
-from mno_ext.training.defaults import new_model, resolved_harmonics
+from mno_ext.training.defaults import new_model
 from mno_ext.training.scaling import fit_scaling
+from mno_ext.training.structure import resolved_harmonics
 
 
 def scaling_of(**arrays):

@@ -46,3 +46,14 @@ def test_rotating_the_gradients_rotates_the_path():
     (plain,) = run([(3, 4, 5)], lambda step, _, p: noise(step, p.shape), 45)
     (rotated,) = run([(3, 4, 5)], lambda step, _, p: rotate(noise(step, p.shape)), 45)
     torch.testing.assert_close(rotated, rotate(plain))
+
+
+def test_a_weight_in_a_subspace_moves_as_its_coordinates_would():
+    basis = noise(0, (9, 4))
+    weight = torch.nn.Parameter(torch.zeros(4, 9, dtype=torch.float64))
+    optimiser = Soap([weight], subspaces={weight: basis})
+    for step in range(25):
+        weight.grad = noise(step, (4, 9))
+        optimiser.step(0.01)
+    (coordinates,) = run([(4, 4)], lambda step, *_: noise(step, (4, 9)) @ basis, 25)
+    torch.testing.assert_close(weight.detach(), coordinates @ basis.T)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mno_ext.data.dataset import Dataset
 
-HELD_OUT_FRACTION = 0.1
+# A tenth is held out, or a twentieth once that is enough to choose between weights.
+SMALL_SHARE, LARGE_SHARE, ENOUGH_HELD_OUT = 0.05, 0.1, 10
 # With fewer distinct tasks (or inputs) than this, each is needed for training, and the error on
 # a held-out one would measure extrapolation.
 ENOUGH = 8
@@ -25,7 +26,7 @@ class Split:
 
 
 def split_data(data: Dataset, seed: int = 0) -> Split:
-    """Hold out a tenth of the tasks, and of the inputs if tasks share them or are too few.
+    """Hold out some of the tasks, and of the inputs if tasks share them or are too few.
 
     Tasks and inputs are told apart by value, so duplicates always fall on the same side.
     """
@@ -58,7 +59,8 @@ def split_data(data: Dataset, seed: int = 0) -> Split:
 
 
 def _share(count: int) -> int:
-    return 1 if count < ENOUGH else max(2, round(HELD_OUT_FRACTION * count))
+    share = max(SMALL_SHARE * count, min(LARGE_SHARE * count, ENOUGH_HELD_OUT))
+    return 1 if count < ENOUGH else max(2, round(share))
 
 
 def _choose(ids: Tensor, count: int, generator: torch.Generator) -> Tensor:

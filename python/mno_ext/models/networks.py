@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..ops.reference import ACTIVATIONS
 
@@ -26,33 +27,40 @@ class MLP(nn.Module):
 
 
 class ConvBranch(nn.Module):
-    """Convolutions that halve `grid` until it is small, then `layers` as in an MLP."""
+    """Convolutions, with `grid` halved between them until it is small, then `layers` as in an MLP.
 
-    # The channels after the first convolution, and after the others.
-    CHANNELS = (16, 32)
+    Halving by averages generalises better than by strides. `dropout` acts on the features of the
+    last convolution, in training mode; `fit` sets it while it runs.
+    """
+
+    # The channels after the first convolution, the second, and the others.
+    CHANNELS = (8, 16, 32)
     SMALL_AXIS = 4
 
     def __init__(
         self, grid: tuple[int, ...], outputs: int, width: int, depth: int, activation: str
     ) -> None:
         super().__init__()
-        self.grid, self.activation = grid, activation
+        self.grid, self.activation, self.dropout = grid, activation, 0.0
         kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(grid) - 1]
-        channels, deep = self.CHANNELS
-        self.convolutions = nn.ModuleList([kind(1, channels, 3, padding=1)])
+        self.windows: list[tuple[int, ...]] = []
         while max(grid) > self.SMALL_AXIS:
-            strides: Any = tuple(2 if size > self.SMALL_AXIS else 1 for size in grid)
-            self.convolutions.append(kind(channels, deep, 3, strides, padding=1))
-            channels, grid = deep, tuple(-(-n // s) for n, s in zip(grid, strides, strict=True))
-        sizes = [channels * math.prod(grid), *[width] * depth, outputs]
+            self.windows.append(tuple(2 if size > self.SMALL_AXIS else 1 for size in grid))
+            grid = tuple(-(-n // s) for n, s in zip(grid, self.windows[-1], strict=True))
+        channels = [1, *(self.CHANNELS[min(i, 2)] for i in range(len(self.windows) + 1))]
+        self.convolutions = nn.ModuleList(kind(a, b, 3, padding=1) for a, b in pairwise(channels))
+        sizes = [channels[-1] * math.prod(grid), *[width] * depth, outputs]
         self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
 
     def forward(self, rows: Tensor) -> Tensor:
         activate = ACTIVATIONS[self.activation]
-        fields = rows.reshape(-1, 1, *self.grid)
-        for convolution in self.convolutions:
-            fields = activate(convolution(fields))
-        features = fields.flatten(1)
+        pool: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(self.grid) - 1]
+        fields = rows.reshape(-1, *self.grid, 1).movedim(-1, 1)  # channels last is faster
+        first, *others = self.convolutions
+        fields = activate(first(fields))
+        for convolution, window in zip(others, self.windows, strict=True):
+            fields = activate(convolution(pool(fields, window, ceil_mode=True)))
+        features = F.dropout(fields.flatten(1), self.dropout, self.training)
         *hidden, last = self.layers
         for layer in hidden:
             features = activate(layer(features))

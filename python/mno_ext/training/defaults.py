@@ -1,6 +1,6 @@
-"""Every setting that `fit` chooses from the data's size and shape."""
+"""Every setting that `fit` chooses from the data and the budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,14 +9,36 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel
+from mno_ext.training.loop import Budget
+from mno_ext.training.structure import affine_rank, resolved_harmonics
 
 SECONDS = 60.0
-MAX_FOURIER_FEATURES = 8
-# Far above Nyquist's 2, because the trunk forms harmonics of its features. At 5, the error
-# between the points of a smooth test field was 20 times that on them.
-POINTS_PER_PERIOD = 7.5
+MAX_HARMONICS = 8
 # Validation looks at no more than this, so that its cost does not grow with the data.
 VALIDATION_SAMPLES = 1024
+# With fewer training samples the error comes from the data, not from the time or the model's size.
+FEW_SAMPLES = 2000
+# An affine u branch needs a rank above the dimension of the inputs, and theta grows with it.
+MAX_AFFINE_RANK = 64
+# Convolutions learn local patterns, which needs a grid of several axes and of some size.
+MIN_CONVOLVED_AXIS = 8
+CONVOLUTION_DROPOUT = 0.2
+
+
+@dataclass(frozen=True)
+class Size:
+    """A separable model, and a batch for shared points, that suit each other."""
+
+    ranks: tuple[int, int, int]
+    width: tuple[int, int, int]
+    batch: BatchShape
+
+
+SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512))
+MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 8, 512))
+LARGE = Size((16, 128, 128), (64, 192, 256), BatchShape(32, 16, 1024))
+# A large model overtakes a medium one after about this many seconds of one core, or steps.
+LARGE_SECONDS, LARGE_STEPS = 150, 4000
 
 
 @dataclass(frozen=True)
@@ -32,55 +54,98 @@ class Recipe:
     betas: tuple[float, float] = (0.9, 0.9)
 
 
-def choose_recipe(data: Dataset, train: Tensor) -> Recipe:
+def choose_size(train: Tensor, budget: Budget, device: torch.device) -> Size:
+    if len(train) < FEW_SAMPLES:
+        return SMALL
+    if budget.seconds is None:
+        return LARGE if (budget.steps or 0) >= LARGE_STEPS else MEDIUM
+    cores = min(4, torch.get_num_threads()) if device.type == "cpu" else 4
+    return LARGE if budget.seconds * cores >= LARGE_SECONDS else MEDIUM
+
+
+def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size) -> Recipe:
     if keeps_shared_points(data):
-        batch, validation = BatchShape(32, 8, 512), BatchShape(32, 8, 2048)
+        batch, validation = size.batch, BatchShape(64, 8, 2048)
+        if model.alpha_shape or model.u_shape:  # convolutions make each sample dear
+            batch, validation = replace(batch, tasks=8, inputs=8), replace(validation, tasks=8)
     else:  # the trunk runs for every point of every sample
         points = max(32, min(2048, 300_000 // len(train)))  # some 30,000 in all for validation
         batch, validation = BatchShape(16, 8, 32), BatchShape(16, 8, points)
-    return Recipe(batch, validation, 6e-3, weight_decay=0.01 if len(train) >= 2000 else 0.1)
+    return Recipe(batch, validation, 8e-3, weight_decay=0.01 if len(train) >= FEW_SAMPLES else 0.1)
 
 
-def new_model(name: str, data: Dataset, train: Tensor, given: dict[str, Any]) -> OperatorModel:
+def new_model(
+    name: str,
+    data: Dataset,
+    train: Tensor,
+    given: dict[str, Any],
+    size: Size = SMALL,
+    convolutions: bool = True,
+) -> OperatorModel:
     """The model that `name` stands for, with the `given` arguments in place of the defaults."""
-    small = len(train) < 2000
+    p, h, n = size.ranks
+    width, depth = list(size.width), [2 if data.u is not None else 3, 3, 3]
+    if data.u is None:
+        p, width[0] = h, width[1]
+    if not keeps_shared_points(data):
+        width[2] = min(width[2], 128)
+    grids = {}
+    may_be_affine = name != "deeponet" and not given.keys() & {"depth", "u_shape", "u_branch"}
+    rank = affine_rank(data, train) if may_be_affine else None
+    if rank is not None and rank < MAX_AFFINE_RANK:
+        # y is affine in u, so all that is hard to learn lies in alpha.
+        p, h, width[0], depth[:2] = 64, rank + 1, 96, [3, 0]
+    elif convolutions:
+        grids = _convolved_grids(name, data)
+        for index, key in enumerate(("alpha_shape", "u_shape")):
+            if given.get(key, grids.get(key)):
+                depth[index] = 0  # hidden layers after the convolutions only overfit
+    terms = 128 if size is SMALL else 4 * n
     ranks = {
-        "separable": (16, 64, 64 if small else 128),
-        "mno": (4, 32),
-        "deeponet": (128,),
-        "mionet": (128,),
+        "separable": (p, h, n),
+        "mno": (max(1, terms // h), h) if data.alpha_dim and data.u_dim else (n, n),
+        "deeponet": (max(n, 128),),
+        "mionet": (terms,),
     }
-    limits = resolved_harmonics(data, train)
+    limits = [min(MAX_HARMONICS, limit) for limit in resolved_harmonics(data, train)]
+    frequencies = _frequencies(limits)
     chosen: dict[str, Any] = {
         "ranks": ranks[name],
-        "width": 64 if small else 128,
-        "depth": 3,
+        "width": tuple(width),
+        "depth": tuple(depth),
         "activation": "gelu",
-        "fourier_features": min(MAX_FOURIER_FEATURES, max(limits)),
+        "fourier_features": len(frequencies) // data.x_dim,
         "channels": data.channels,
     }
-    model = MODELS[name](data.alpha_dim, data.u_dim, data.x_dim, **chosen | given)
+    model = MODELS[name](data.alpha_dim, data.u_dim, data.x_dim, **chosen | grids | given)
     if model.frequencies is not None and "fourier_features" not in given:
-        # A coarse axis must not hold back a fine one, so its faster features are switched off.
-        # The frequencies count cycles per unit, and harmonic j has j / 2.
-        model.frequencies.masked_fill_(2 * model.frequencies > torch.tensor(limits), 0)
+        model.frequencies.copy_(frequencies)
     return model
 
 
-def resolved_harmonics(data: Dataset, train: Tensor) -> list[int]:
-    """For each axis of x, the largest j for which the training points resolve sin(pi j x).
+def _convolved_grids(name: str, data: Dataset) -> dict[str, tuple[int, ...]]:
+    """The model's `alpha_shape` and `u_shape`, for the inputs that convolutions should read."""
+    if name == "deeponet" and data.alpha is not None:
+        return {}  # its one branch reads alpha and u together
+    grids = {"alpha_shape": data.alpha_shape, "u_shape": data.u_shape}
+    return {
+        key: grid
+        for key, grid in grids.items()
+        if grid and len(grid) <= 3 and sum(size >= MIN_CONVOLVED_AXIS for size in grid) >= 2
+    }
 
-    Faster features would fit the points just as well, but swing freely between them.
+
+def _frequencies(limits: list[int]) -> Tensor:
+    """Cycles per unit (F, d): each axis's harmonics up to its limit, then random plane waves.
+
+    Those are slow, and stand for products of harmonics, which the trunk would have to learn.
     """
-    points = next(data.chunks(train, at_most=256)).columns("x").double()
-    intervals = [  # the axis's length over its widest gap
-        float((axis[-1] - axis[0]) / axis.diff().max()) if len(axis) > 1 else 1.0
-        for axis in map(torch.unique, points.T)
-    ]
-    # Scattered points are dense along each axis, but no denser in space than a grid of as many.
-    # Samples with their own points fill in each other's gaps, up to a point.
-    cells = float(min(len(points), data.points * (1 if data.shared_points else 16)))
-    for done, axis in enumerate(sorted(range(data.x_dim), key=intervals.__getitem__)):
-        intervals[axis] = min(intervals[axis], cells ** (1 / (data.x_dim - done)))
-        cells /= intervals[axis]
-    return [int(count / POINTS_PER_PERIOD + 1e-3) for count in intervals]
+    fastest = torch.tensor(limits) / 2
+    cycles = torch.arange(1, max(limits) + 1) / 2
+    harmonics = (torch.eye(len(limits))[:, None] * cycles[:, None]).flatten(0, 1)
+    harmonics[harmonics > fastest] = 0  # a coarse axis must not hold back a fine one
+    if (fastest > 0).sum() < 2:
+        return harmonics
+    waves = torch.randn(2 * len(harmonics), len(limits)) / 3
+    waves /= waves.norm(dim=1, keepdim=True).clamp(min=1)
+    return torch.cat([harmonics, waves * fastest])

@@ -20,6 +20,7 @@ class Record:
     seconds: float
     train_loss: float  # the mean over the steps since the previous record
     validation_loss: float
+    eligible: bool = True  # False while theta is still being pruned
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class History:
     @property
     def best(self) -> Record:
         """The record whose weights the model has."""
-        return min(reversed(self.records), key=lambda record: record.validation_loss)
+        eligible = [record for record in reversed(self.records) if record.eligible]
+        return min(eligible, key=lambda record: record.validation_loss)
 
     def to_dict(self) -> dict[str, Any]:
         return {

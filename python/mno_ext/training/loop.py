@@ -3,7 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 from mno_ext.data.batches import Batches
 from mno_ext.models import OperatorModel
+from mno_ext.training.constraints import Constraints
 from mno_ext.training.history import Record
 from mno_ext.training.soap import Soap
 
@@ -18,6 +20,8 @@ WARM_UP_STEPS = 50
 # A run validates this many times at most, and at most once in so many steps.
 VALIDATIONS = 40
 STEPS_BETWEEN_VALIDATIONS = 20
+# Between two validations, the weights are averaged over every so many steps.
+STEPS_BETWEEN_AVERAGES = 4
 # Predicting the mean has a loss of 1. A run that ends this many times worse has diverged.
 DIVERGED_LOSS = 10.0
 
@@ -64,6 +68,28 @@ def validation_loss(model: OperatorModel, batches: Batches) -> float:
     return float(torch.cat(losses).mean())
 
 
+class _Average:
+    """The mean of the weights over some steps, which lacks the noise of a high rate."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters, self.count = parameters, 0
+        self.means = [parameter.detach().clone() for parameter in parameters]
+
+    @torch.no_grad()
+    def add(self) -> None:
+        self.count += 1
+        torch._foreach_lerp_(self.means, self.parameters, 1 / self.count)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Inside the block, the parameters hold their means."""
+        latest = [parameter.detach().clone() for parameter in self.parameters]
+        with torch.no_grad():
+            torch._foreach_copy_(self.parameters, self.means)
+            yield
+            torch._foreach_copy_(self.parameters, latest)
+
+
 def optimise(
     model: OperatorModel,
     optimiser: Soap,
@@ -72,6 +98,7 @@ def optimise(
     *,
     budget: Budget,
     learning_rate: float,
+    constraints: Constraints,
     bar: tqdm,
 ) -> list[Record]:
     """Train until the budget is spent. However that ends, the model has its best weights."""
@@ -86,23 +113,32 @@ def optimise(
             model.train()
             start, until = step, share + 1 / VALIDATIONS
             total = torch.zeros((), device=train.device)
+            average = _Average(optimiser.parameters)
             while share < 1 and (share < until or step < start + STEPS_BETWEEN_VALIDATIONS):
-                alpha, u, x, y, mask = train.draw()
+                alpha, u, x, y, mask = batch = train.draw()
                 loss = model(alpha, u, x, target=y, mask=mask, standardized=True)
                 loss.backward()
                 total += loss.detach()
+                constraints.mask_gradient()
                 warm_up = min(1.0, max((step + 1) / WARM_UP_STEPS, 5 * share))
                 optimiser.step(learning_rate * warm_up * (1 - share))
                 step += 1
                 share = used(step)
+                constraints.apply(batch, share)
+                if step % STEPS_BETWEEN_AVERAGES == 0:
+                    average.add()
                 bar.update(min(share, 1.0) - bar.n)
 
-            held_out = validation_loss(model, validation)
-            record = Record(step, budget.elapsed(), float(total) / (step - start), held_out)
-            _check_convergence(record, first_loss if share >= 1 else math.inf)
-            records.append(record)
-            if held_out <= best_loss:
-                best_loss, best_weights = held_out, _weights(model)
+            # At the end the rate is zero, so the last weights have no noise to average away.
+            with average.in_place() if share < 1 else nullcontext():
+                constraints.apply(batch, share)
+                held_out = validation_loss(model, validation)
+                train_loss = float(total) / (step - start)
+                record = Record(step, budget.elapsed(), train_loss, held_out, constraints.met)
+                _check_convergence(record, first_loss if share >= 1 else math.inf)
+                records.append(record)
+                if record.eligible and held_out <= best_loss:
+                    best_loss, best_weights = held_out, _weights(model)
             bar.set_postfix_str(
                 f"step {step}, loss {record.train_loss:.2e}, validation {held_out:.2e}", False
             )
