@@ -196,6 +196,30 @@ def a_table_for_each_run():
     return {"alpha": 100 * np.arange(S) + 50, "x": TX, "y": Y}
 
 
+def a_sample_in_each_column():
+    names = [f"{name}_{s}" for name in "fp" for s in range(S)]
+    save_csv("a.csv", {"x": X, "f": U.T, "p": END.T}, ",".join(["x", *names]))
+    return {"u": U, "x": X, "y": END}
+
+
+def nothing_but_trajectories():
+    np.save("traj", Y)
+    x = np.stack(np.meshgrid(np.arange(7) / 7, np.arange(20) / 20, indexing="ij"), -1)
+    return {"u": U, "x": x, "y": Y}
+
+
+def the_names_of_the_deeponet_paper():
+    np.savez("a.npz", u=U, y=X[:, None], s=END)
+    return {"u": U, "x": X, "y": END}
+
+
+def a_vector_and_a_scalar_on_a_mesh():
+    p = Y.reshape(S, -1)
+    velocity, cells = np.stack([p, -p], -1), RNG.integers(0, 140, (200, 3))
+    np.savez("a.npz", coords=TX, cells=cells, Re=NU, velocity=velocity, T=2 * p)
+    return {"alpha": NU, "x": TX, "y": np.stack([p, -p, 2 * p], -1)}
+
+
 def matrices_as_text():
     for name, values in {"inputs": U, "outputs": END, "x": X, "nu": NU}.items():
         np.savetxt(f"{name}.txt", values)
@@ -227,6 +251,10 @@ def matrices_as_text():
         tall_table_with_a_forcing,
         tall_table_over_time_with_no_run_number,
         a_table_for_each_run,
+        a_sample_in_each_column,
+        nothing_but_trajectories,
+        the_names_of_the_deeponet_paper,
+        a_vector_and_a_scalar_on_a_mesh,
         matrices_as_text,
     ],
 )

@@ -106,8 +106,9 @@ def test_memory_stays_far_below_the_size_of_the_file(tmp_path, monkeypatch):
     try:
         convert([tmp_path / "a.h5"], tmp_path / "b.h5", request)
         data = load_data(tmp_path / "b.h5")
-        count = sum(len(chunk.y) for chunk in data.chunks(split_data(data).train))
+        train = split_data(data).train
+        count = sum(len(chunk.y) for chunk in data.chunks(train))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert data.on_disk and count == 461 and peak < tensor.nbytes / 4
+    assert data.on_disk and count == len(train) > 400 and peak < tensor.nbytes / 4

@@ -145,7 +145,8 @@ def _encoding(text: str) -> str:
 
 
 def _delimiter(text: str) -> str:
-    (character,) = {"tab": "\t", "space": " "}.get(text, text)
+    if len(character := {"tab": "\t", "space": " "}.get(text, text)) != 1:
+        raise ValueError(text)
     return character
 
 

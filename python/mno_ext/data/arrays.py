@@ -132,7 +132,7 @@ def _leaf(value: Any) -> Array:
             return Array(tuple(tensor.shape), np.dtype("f4"), lambda at: tensor[at].float().numpy())
         value = tensor.numpy()
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
     if isinstance(value, np.ndarray | list | tuple) or np.isscalar(value):
         return in_memory(np.asarray(value))
     return unreadable(f"is a {type(value).__name__}, not an array")

@@ -75,7 +75,7 @@ def _delimiter(lines: list[str]) -> str:
 
 def _find_header(rows: Rows, comments: set[int], header: int | None) -> tuple[int, int]:
     """The line of the names, or 0, and the first line of values. Titles and units are skipped."""
-    numbers = {
+    numbers: dict[int, set[int]] = {
         line: {k for k, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
         for line, cells in rows.items()
     } | {line: set() for line in comments}

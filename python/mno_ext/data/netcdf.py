@@ -63,6 +63,6 @@ def _variable(variable: Any, file_size: int) -> Array:
         variable.set_auto_mask(False)  # or 255, in an image, would count as missing
 
     def fetch(index: Index) -> np.ndarray:
-        return np.ma.asarray(variable[index or ...]).astype(dtype).filled(np.nan)
+        return np.ma.filled(np.ma.asarray(variable[index or ...]).astype(dtype), np.nan)
 
     return Array(variable.shape, dtype, fetch, variable.dimensions)

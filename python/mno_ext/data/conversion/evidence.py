@@ -116,15 +116,15 @@ def missing_values(
     """The specs without empty last channels, the options that the gaps need, and notes on them."""
     result, options, notes = [], {}, []
     for spec in specs:
-        match = matches[spec.name]
-        gaps, axes = np.zeros(1, bool), []
-        if not match.array.problem and spec.role in ("x", "y", *INPUTS):
-            values, axes = _first_samples(bind(spec, match))
-            gaps = np.isnan(values)
+        if spec.role not in ("x", "y", *INPUTS) or matches[spec.name].array.problem:
+            result.append(spec)
+            continue
+        values, axes = _first_samples(bind(spec, matches[spec.name]))
+        gaps = np.isnan(values)
         if spec.role in INPUTS and CHANNEL in axes and not gaps.all():
             position = 1 + axes.index(CHANNEL)
             empty = gaps.swapaxes(0, position).reshape(gaps.shape[position], -1).all(1)
-            if (kept := int(np.flatnonzero(~empty)[-1]) + 1) < len(empty):
+            if (kept := int(np.flatnonzero(~empty)[-1]) + 1) < empty.size:
                 notes.append(f"Only the first {kept} channels of {spec.name} hold values.")
                 spec = _changed(spec, Axis(CHANNEL), Axis(CHANNEL, slice(None, kept)))
                 gaps = gaps.take(range(kept), position)

@@ -1,11 +1,9 @@
 """Guess which arrays are inputs, coordinates and outputs, and which axis counts the samples."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from mno_ext.data.arrays import Array
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
 from mno_ext.data.conversion.evidence import (
     MAX_PARAMETERS,
@@ -22,12 +20,11 @@ from mno_ext.data.conversion.inference import (
     placements,
     with_plain_names,
 )
+from mno_ext.data.conversion.kinds import MAX_CHANNELS, rank, settle_kinds
 from mno_ext.data.conversion.listing import Entry
 from mno_ext.data.conversion.specs import CHANNEL, COORD, FILE, INPUTS, ROW, Axis, Spec
 from mno_ext.data.conversion.vocabulary import kind, plain
 
-# An uncovered axis of the output up to this size lists its channels.
-MAX_CHANNELS = 4
 # Two axes whose scores differ by less could each be the sample axis.
 _UNDECIDED = 1.0
 _MANY_POINTS = 100_000
@@ -43,7 +40,7 @@ class Guess:
 def guess_arrays(catalog: Catalog, found: Sequence[Entry]) -> list[Guess]:
     """No reading, the likeliest one, or two that are about as likely."""
     found = [e for e in found if kind(e.name) != "ignored" and len(e.array.shape) <= MAX_AXES]
-    kinds = _kinds(found)
+    kinds = settle_kinds(found)
     outputs = [entry for entry in found if kinds[entry.name] == "output"]
     if not outputs:
         return []
@@ -72,58 +69,6 @@ def guess_arrays(catalog: Catalog, found: Sequence[Entry]) -> list[Guess]:
         return [guess] if (guess := attempt([])) else []
     best = [guess for score, guess in found_by_axis[:2] if score > found_by_axis[0][0] - _UNDECIDED]
     return best
-
-
-def _kinds(found: Sequence[Entry]) -> dict[str, str]:
-    """The kind of each name, with the outputs settled, and x and y in either of their senses."""
-    kinds = {entry.name: kind(entry.name) for entry in found}
-    arrays = [entry for entry in found if "@" not in entry.name and entry.array.size > 1]
-    x, y = (next((e for e in arrays if plain(e.name) == word), None) for word in "xy")
-    unnamed = [e for e in arrays if kinds[e.name] in ("", "output")]
-    if y and not (x and x.array.shape == y.array.shape and any(_covers(e, y) for e in unnamed)):
-        is_vector = _rank(y.array) == 1 and any(
-            _covers(e, y) and _rank(e.array) > 1 for e in unnamed
-        )
-        if not (is_vector and x and is_monotonic(y.array)):
-            kinds[y.name] = "output"
-    candidates = [e for e in arrays if kinds[e.name] == "output"]
-    named = bool(candidates)
-    candidates = candidates or unnamed or [e for e in arrays if kinds[e.name] == "parameter"]
-    by_shape = defaultdict(list)
-    for entry in candidates:
-        by_shape[entry.array.shape, len(entry.matches)].append(entry)
-    if not by_shape:
-        return kinds
-
-    def weight(group: list[Entry]) -> tuple[int, int]:
-        return group[0].array.size * len(group) * len(group[0].matches), found.index(group[0])
-
-    outputs = max(by_shape.values(), key=weight)
-    rest = [e for e in arrays if e not in outputs and kinds[e.name] in ("", "input", "parameter")]
-    has_time = "time" in kinds.values() or any(len(e.matches) > 1 for e in outputs)
-    if x and not rest and not has_time and _rank(x.array) > 1 and x.array.shape[-1] > MAX_CHANNELS:
-        kinds[x.name] = "input"  # as machine learning has it
-    elif not named and not rest and not has_time and len(outputs) > 1:
-        kinds[outputs.pop(0).name] = "input"
-    for entry in candidates:
-        kinds[entry.name] = (
-            "output" if entry in outputs else kinds[entry.name].replace("output", "")
-        )
-    for entry in arrays:  # rho, beside u and p, is a field
-        if not named and kinds[entry.name] == "parameter" and has_time and _rank(entry.array) > 1:
-            kinds[entry.name] = (
-                "output" if entry.array.shape == outputs[0].array.shape else "parameter"
-            )
-    return kinds
-
-
-def _rank(array: Array) -> int:
-    return sum(size > 1 for size in array.shape)
-
-
-def _covers(entry: Entry, other: Entry) -> bool:
-    """Whether the first has all the axes of the second."""
-    return set(other.array.shape) - {1} <= set(entry.array.shape)
 
 
 class _Attempt:
@@ -193,6 +138,8 @@ class _Attempt:
             and (points := math.prod(sizes[n] for n in self.frame.points)) > _MANY_POINTS
         ):
             self.notes.append(f"A sample has {points:,} points; --stride AXIS=N keeps fewer.")
+        if FILE in self._axes(*INPUTS):
+            self.notes.append("The axis `file` must follow the files in the order of their names.")
         specs = [with_channels(spec, first[spec.name], self.frame.points) for spec in self.specs]
         specs, options, notes = missing_values(specs, first)
         return Guess(with_plain_names(specs, self.frame), options, self.notes + notes)
@@ -219,7 +166,7 @@ class _Attempt:
                 self.notes.append(
                     f"Several axes have the size of {entry.name}; check that it has the right one."
                 )
-            if entry.array.dims and _rank(entry.array) == 1 and not options:
+            if entry.array.dims and rank(entry.array) == 1 and not options:
                 continue  # netCDF gives every dimension a coordinate
             if not options and any(
                 s in self.y.shape for s in entry.array.shape if s > MAX_CHANNELS
@@ -229,11 +176,11 @@ class _Attempt:
             if new or (options and COORD not in self._axes("x") and "@" not in entry.name):
                 self.specs += (new or options)[:1]
         for entry in self.others:
-            if self.kinds[entry.name] == "" and (_rank(entry.array) == 1 or entry.array.dims):
+            if self.kinds[entry.name] == "" and (rank(entry.array) == 1 or entry.array.dims):
                 for spec in self._placed("x", entry):
                     along = set(spec.axis_names) & set(self.frame.points) - self._axes("x")
                     axis = [a.name if isinstance(a, Axis) else "" for a in spec.axes or ()]
-                    position = axis.index(min(along)) if along and _rank(entry.array) > 1 else None
+                    position = axis.index(min(along)) if along and rank(entry.array) > 1 else None
                     if len(along) == 1 and is_monotonic(entry.array, position):
                         self.specs.append(spec)
                         break
@@ -253,7 +200,19 @@ class _Attempt:
         self.specs += [spec for _, spec in found if spec.role == "alpha"]
         functions = [(entry, spec) for entry, spec in found if spec.role == "u"]
         named = [spec for entry, spec in functions if self.kinds[entry.name]]
-        self.specs += named or self._initial_states(bool(functions)) or [s for _, s in functions]
+        named = [s for s in named if not any(s.name.startswith(f"{o.name}_") for o in named)]
+        unknown = [spec for entry, spec in functions if not self.kinds[entry.name]]
+        if self._axes("alpha"):  # the parameters explain any field on the same points
+            for entry, spec in functions:
+                if spec in unknown and (as_output := self._placed("y", entry)):
+                    self.specs.append(as_output[0])
+                    unknown.remove(spec)
+        self.specs += named or self._initial_states(bool(functions)) or unknown
+        if not any(spec.role in INPUTS for spec in self.specs) and not self.rows:
+            moving = [
+                s for s in self.specs if s.role == "x" and {*s.axis_names} & {*self.frame.samples}
+            ]
+            self.specs += [replace(spec, role="u") for spec in moving]  # the shape is the input
 
     def _input(self, entry: Entry) -> Spec | None:
         """The array as alpha if it is small, or goes with one of several sample axes; else as u."""

@@ -34,12 +34,13 @@ def guess_table(catalog: Catalog, found: Sequence[Entry]) -> Guess | None:
         e for e in columns if kind(e.name) in ("time", "coordinate") and not e.array.is_text
     ]
     rest = [e for e in usable if e not in positions and kind(e.name) in ("", "output")]
-    if not any(
-        not e.array.is_text and usable.index(e) > usable.index(p)
-        for e in rest
-        for p in positions[-1:]
+    after = [e for e in rest for last in positions[-1:] if usable.index(e) > usable.index(last)]
+    if (
+        positions
+        and plain(positions[-1].name) in ("y", "t")
+        and all(e.array.is_text for e in after)
     ):
-        positions = [e for e in positions if plain(e.name) != "y" or e is not positions[-1]]
+        positions.pop()  # the last column is the output: y, or a temperature T
     guess = _tall(catalog, columns, runs, positions) if positions else _wide(columns, runs)
     if guess is None:
         return None
@@ -124,6 +125,8 @@ def _tall(
             for e in repeating
             if e in runs or kind(e.name) == "parameter" or columns.index(e) < first
         ]
+    if not keys and len(positions[0].matches) == 1:
+        return None  # one sample, or a sample in each column
     ids = ids_of(keys)
     rest = [entry for entry in rest if kind(entry.name) != "id"]
     fixed = [entry for entry in rest if is_constant(entry, ids)]
@@ -136,7 +139,9 @@ def _tall(
     guess.specs += [_spec("y", entry, ROW, "column") for entry in outputs]
     guess.specs += _header(outputs[0]) if outputs[0] in runs else []
     for entry in fixed:
-        if entry in runs or not entry.array.is_text or labels_of(entry.matches[0]):
+        if entry.array.is_text and len(fixed) > 1 and ids_of([entry]).max() == ids.max() > 0:
+            guess.specs.append(_spec("group", entry, ROW))  # a name for each sample
+        elif entry in runs or not entry.array.is_text or labels_of(entry.matches[0]):
             guess.specs.append(_spec("u" if entry in runs else "alpha", entry, ROW, "sensor"))
 
     time = next((entry for entry in positions if kind(entry.name) == "time"), None)

@@ -64,7 +64,8 @@ def probe(array: Array) -> np.ndarray:
 
 
 def entries(catalog: Catalog) -> list[Entry]:
-    names, stems, in_tables = {}, set(), set()
+    names: dict[str, None] = {}
+    stems, in_tables = set(), set[str]()
     for source, arrays in catalog.arrays.items():
         hidden = _folded_columns(arrays) if source.format == "table" else set()
         names |= dict.fromkeys(name for name in arrays if name not in hidden)
@@ -104,5 +105,5 @@ def _folded_columns(arrays: dict[str, Array]) -> set[str]:
     """Of a run of numbered columns, the columns if they are many, and otherwise the run."""
     runs = {name: run for name in arrays if "*" not in name and (run := run_of(name)) in arrays}
     sizes = Counter(runs.values())
-    short = {name for run in sizes if sizes[run] <= FEW for name in (run, f"{run}@header")}
-    return short | {name for name, run in runs.items() if sizes[run] > FEW}  # type: ignore[return-value]
+    short = {name for run in sizes if run and sizes[run] <= FEW for name in (run, f"{run}@header")}
+    return short | {name for name, run in runs.items() if sizes[run] > FEW}

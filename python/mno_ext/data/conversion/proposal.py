@@ -84,23 +84,22 @@ def _is_standard(catalog: Catalog, found: Sequence[Entry], options: ReadOptions)
 
 def _guesses(catalog: Catalog, found: Sequence[Entry]) -> list[Guess]:
     found = [entry for entry in found if not is_held_out(entry.name)] or found
-    found = [entry for entry in found if not _counts_files(entry)]
+    found = [entry for entry in found if not _only_counts(entry)]
     columns = [entry for entry in found if entry.array.dims == (ROWS,)]
     if columns and (guess := guess_table(catalog, found)):
         return [guess]
     return guess_arrays(catalog, [entry for entry in found if not entry.array.problem])
 
 
-def _counts_files(entry: Entry) -> bool:
-    """Whether a number in the names of files or groups goes 0, 1, 2, and so is no parameter."""
-    if "@" not in entry.name or entry.array.shape or len(entry.matches) < 3:
+def _only_counts(entry: Entry) -> bool:
+    """Whether the numbers in the names of files, groups or columns go 0, 1, 2, and mean no more."""
+    if entry.name.endswith("@header"):
+        numbers = entry.array.read().tolist()
+    elif entry.name.startswith(FILENAME) or ("@" in entry.name and kind(entry.name) != "parameter"):
+        numbers = sorted({m.array.read().item() for m in entry.matches if m.array.size == 1})
+    else:
         return False
-    in_name = entry.name.startswith(FILENAME) or kind(entry.name) != "parameter"
-    numbers = sorted(
-        {float(match.array.read()) for match in entry.matches if match.array.size == 1}
-    )
-    counting = numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
-    return in_name and counting and len(numbers) > 2
+    return len(numbers) > 2 and numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
 
 
 def _flags(options: ReadOptions) -> list[str]:

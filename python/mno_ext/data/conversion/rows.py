@@ -152,7 +152,7 @@ def _check_repeats(
     pairs = np.stack([rows[:, :-1][again], rows[:, 1:][again]])
     for view in outputs if again.any() else ():
         first, second = _take(view, pairs).reshape(2, pairs.shape[1], -1)
-        if (differ := ~np.isclose(first, second, atol=0, equal_nan=True).all(1)).any():
+        if (differ := ~np.isclose(first, second, atol=0, equal_nan=True).all(-1)).any():
             one, other = pairs[:, differ.argmax()]
             message = (
                 f"{view} differs between rows {one} and {other}, which have the same inputs and "

@@ -18,7 +18,7 @@ _KINDS = {
         | [xyz]_?(coordinate|coords?|grid|star|pos|vals) | grid.* | coord.* | points? | pts
         | nodes? | mesh.* | pos | positions? | vertices | loc | locations? | lon | longitude | lat
         | latitude | depth | height | altitude | radius | wavelength""",
-    "input": r"""a | f | k | g | [uvwhcsy]_?(0|in|init) | ics? | bcs? | init.* | inputs?(_.*)?
+    "input": r"""a(_.*)? | f | k | g | [uvwhcsy]_?(0|in|init) | ics? | bcs? | init.* | inputs?(_.*)?
         | coeff?.* | forc.* | source.* | rhs | branch.* | perm.* | conductivity | load
         | boundary.* | features | x/0""",
     "parameter": r"""alphas? | beta | gamma | kappa | lam | lambda | mu_?\d* | nu | rho | eps
