@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Samples
-from mno_ext.data.npz import MAX_BYTES
+from mno_ext.data.arrays import MAX_BYTES
 from mno_ext.models import Affine, OperatorModel
 from mno_ext.models.scaling import warp
 

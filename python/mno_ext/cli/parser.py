@@ -12,7 +12,7 @@ import torch
 from mno_ext.analysis.studies import VARIABLES
 from mno_ext.analysis.studies.running import REPEATS, STEPS
 from mno_ext.analysis.studies.sources import N_ALPHA, N_U
-from mno_ext.cli import commands, conversion
+from mno_ext.cli import commands, conversion, surrogate
 from mno_ext.cli.demo import demo
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
@@ -184,4 +184,5 @@ def build_parser() -> argparse.ArgumentParser:
     add_seed(sub)
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+    surrogate.add_commands(subparsers)
     return parser
