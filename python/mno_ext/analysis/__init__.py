@@ -1,19 +1,29 @@
-"""Use and judge a trained model: predictions, errors, baselines, the report and studies."""
+"""Use and judge a trained model: predictions, errors, reports, studies, inversion and export."""
 
 from mno_ext.analysis.comparison import Comparison, compare
+from mno_ext.analysis.conformal import Band, calibrate, predict_band
 from mno_ext.analysis.evaluation import Evaluation, evaluate
+from mno_ext.analysis.exporting import export
+from mno_ext.analysis.inversion import Inversion, InversionWarning, invert
 from mno_ext.analysis.prediction import PredictionWarning, predict
 from mno_ext.analysis.report import write_report
 from mno_ext.analysis.studies import Study, study
 
 __all__ = [
+    "Band",
     "Comparison",
     "Evaluation",
+    "Inversion",
+    "InversionWarning",
     "PredictionWarning",
     "Study",
+    "calibrate",
     "compare",
     "evaluate",
+    "export",
+    "invert",
     "predict",
+    "predict_band",
     "study",
     "write_report",
 ]
