@@ -54,7 +54,7 @@ def reserve(data: Dataset, split: Split, coverage: float, seed: int = 0) -> tupl
     count = min(count, int(LARGEST_SHARE * total + 1e-9))
     if count < least:
         raise ValueError(
-            f"too few {units} for {100 * coverage:g}% bands: {least} must be set aside to calibrate "
+            f"too few {units} for {100 * coverage:g}% bands: {least} must be set aside for "
             f"them, which needs {round(least / LARGEST_SHARE)} in all, and the data has {total}; "
             f"add {units} or ask for a lower coverage"
         )

@@ -63,9 +63,10 @@ def _given(prior: Any, affine: Affine, m: int) -> tuple[Tensor, Tensor]:
     """The mean and basis of a user's prior."""
     if not isinstance(prior, tuple):
         tasks = as_tensor("prior", prior)
-        if tasks.ndim != 2 or tasks.shape[1] != m or len(tasks) < 2 or not tasks.isfinite().all():
+        # Two rows are more likely a mean and a spread in a list.
+        if tasks.ndim != 2 or tasks.shape[1] != m or len(tasks) < 3 or not tasks.isfinite().all():
             raise ValueError(
-                f"prior must be finite example tasks (T, {m}) with T > 1, or a tuple "
+                f"prior must be finite example tasks (T, {m}) with T > 2, or a tuple "
                 f"(mean, spread); got shape {tuple(tasks.shape)}"
             )
         return principal_axes(affine.standardize(tasks))

@@ -33,9 +33,9 @@ def choose_knees(values: Tensor) -> Tensor:
     """
     knees = torch.zeros(values.shape[1], dtype=torch.float64)
     for index, column in enumerate(values.detach().cpu().double().T):
-        sizes = column.abs().unique()
+        sizes = column.abs().sort().values
         sizes = sizes[sizes > _ROUNDING * sizes[-1:]]
-        if len(sizes) < len(_QUANTILES):
+        if len(sizes.unique_consecutive()) <= len(_QUANTILES):
             continue
         least, small, large, most = (sizes[round(q * (len(sizes) - 1))] for q in _QUANTILES)
         if most >= _WIDE_TAILS * least and large >= _WIDE_BULK * small:

@@ -1,0 +1,29 @@
+"""Calibrate 90% bands, and count what they cover on new tasks: python examples/error_bars.py"""
+
+import torch
+
+import mno_ext as mno
+from mno_ext.analysis import calibrate, predict_band
+
+
+def oscillators(tasks):
+    """Undamped motion at the frequency alpha, from the position and velocity u."""
+    alpha, u, t = 2 + 4 * torch.rand(tasks, 1), torch.rand(tasks, 8, 2), torch.linspace(0, 1, 64)
+    y = u @ torch.stack([torch.cos(alpha * t), torch.sin(alpha * t) / alpha], dim=1)
+    return mno.Dataset(alpha=alpha, u=u, x=t, y=y)
+
+
+def main():
+    torch.manual_seed(0)
+    small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
+    model = mno.fit(oscillators(100), steps=300, progress=False, **small)
+    bands = calibrate(model, oscillators(40), coverage=0.9)  # tasks that `fit` never saw
+
+    test = oscillators(200)
+    band = predict_band(model, test)
+    share = ((band.low <= test.y) & (test.y <= band.high)).float().mean()
+    print(f"Bands of +-{bands.half_width.item():.2g} cover {share:.1%} of the points of new tasks.")
+
+
+if __name__ == "__main__":
+    main()
