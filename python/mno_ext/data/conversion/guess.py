@@ -260,7 +260,8 @@ class _Attempt:
         if time is None and unexplained and len(self.frame.points) > 1:
             free = [name for name in self.frame.points if name not in self._axes("x")]
             time = free[0] if free else None
-        if time is None or self.rows:
+        lone = self.units > 1 and self.samples and self.frame.points == [time]
+        if time is None or self.rows or lone:  # a run's (t, x) is not many runs over t
             return []
         axes = tuple(0 if name in (None, time) else Axis(name or "") for name in self.frame.names)
         states = [Spec("u", entry.name, axes) for entry in self.outputs]

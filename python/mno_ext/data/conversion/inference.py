@@ -23,6 +23,7 @@ from mno_ext.data.tables import ROWS
 # An axis up to this size may list channels, or a point's coordinates.
 MAX_COLUMNS = 8
 MAX_AXES = 7
+_MAX_SHOWN = 6
 _POINT_NAMES = "ijklmno"
 # PDEBench writes one time more than it has snapshots.
 _ONE_SPARE = "t-coordinate"
@@ -200,7 +201,7 @@ def infer_axes(
         for frame in frames
         for reading in _readings(specs, arrays, files, frame, units)
     )
-    found = list(itertools.islice(readings, 2))
+    found = list(itertools.islice(readings, _MAX_SHOWN))
     if not found:
         raise ValueError(f"the shapes fit no reading: {shapes}; {example}")
     if len(found) > 1:
