@@ -97,7 +97,7 @@ def test_a_square_array_is_refused_with_both_readings_and_each_works():
     with pytest.raises(ValueError, match="more than one reading") as raised:
         converted(arrays, alpha="grid", y="b")
     results = []
-    for line in str(raised.value).splitlines()[1:]:
+    for line in str(raised.value).splitlines()[1:3]:  # the later ones read an axis as channels
         _, alpha, _, y = shlex.split(line)
         results.append(converted(arrays, alpha=alpha, y=y).y.numpy())
     assert np.array_equal(results, [arrays["b"], arrays["b"].T])
