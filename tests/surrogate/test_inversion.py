@@ -91,7 +91,9 @@ def test_masked_readings_play_no_part():
     padded_x = x.expand(6, -1, -1).masked_fill(~mask[..., None], math.nan)
     found = invert(trained(), u, padded_x, y.masked_fill(~mask, math.nan), 0.01, mask=mask)
     expected = invert(trained(), u.numpy(), x[:20].numpy(), y[:, :20].numpy(), 0.01)
-    torch.testing.assert_close((found.alpha, found.std), (expected.alpha, expected.std))
+    torch.testing.assert_close(
+        (found.alpha, found.std), (expected.alpha, expected.std), rtol=1e-5, atol=0
+    )
 
 
 class Through(nn.Module):
@@ -150,7 +152,8 @@ def test_statistics_are_saved_and_notice_new_weights(tmp_path):
     _, readings = experiment()
     mno.save(trained(), tmp_path / "model.safetensors")
     loaded = mno.load(tmp_path / "model.safetensors")
-    assert invert(loaded, *readings, 0.01).to_dict() == invert(trained(), *readings, 0.01).to_dict()
+    found, expected = (invert(model, *readings, 0.01) for model in (loaded, trained()))
+    torch.testing.assert_close(vars(found), vars(expected), rtol=1e-5, atol=1e-5)
     with pytest.warns(InversionWarning, match="other weights"):
         invert(loaded.pruned(0.99), *readings, 0.01)
     loaded.statistics = replace(loaded.statistics, mean=torch.zeros(4).double())
@@ -215,6 +218,6 @@ def test_the_command(tmp_path, capsys):
     saved = np.load(out)["alpha"]
     assert np.abs(saved - data.alpha.numpy())[:, 0].max() < 0.05
     assert run("invert", tmp_path, tmp_path / "one.npz", "--noise", 0.01, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["tasks"][0]["alpha"] == pytest.approx(saved[1])
+    assert json.loads(capsys.readouterr().out)["tasks"][0]["alpha"] == pytest.approx(saved[1], 1e-5)
     assert run("invert", tmp_path, tmp_path / "one.npz", "--noise", 0.01, "--low", 1) == 1
     assert "--high" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from mno_ext.models import OperatorModel, TaskStatistics
 from mno_ext.models.arguments import count
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
-from mno_ext.models.statistics import crowding
+from mno_ext.models.statistics import HELD_OUT_TASKS, crowding
 
 STARTS = 8
 # The most float64 values in one array of the search, which keeps it under about 2 GB in all.
@@ -107,7 +107,9 @@ def invert(
     modes = search.modes(starts, seed)
 
     centres = torch.stack([search.alpha(mode.w) for mode in modes]).clamp(belief.low, belief.high)
-    covariances = [_covariance(mode, belief, errors) for mode in modes]
+    covariances = [
+        m.covariance if errors is None else search.widened(m, errors.offsets) for m in modes
+    ]
     spreads = torch.stack([_spread(covariance, belief) for covariance in covariances])
     reach = NormalDist().inv_cdf((1 + coverage) / 2) * spreads
     # The training range is no certainty about a new task, so only given bounds cut the intervals.
@@ -197,7 +199,7 @@ def _noise(noise: Any, shape: torch.Size, channels: int | None) -> Tensor:
 
 def _check_size(model: OperatorModel, readings: int, starts: int, rank: int) -> None:
     features = model.factors[model.alpha_branch is None]
-    size = max(features, starts * max(rank + 1, len(STEP_LENGTHS) + 1))
+    size = max(features, rank + HELD_OUT_TASKS, starts * max(rank + 1, len(STEP_LENGTHS) + 1))
     if readings * size > MAX_VALUES:
         raise ValueError(
             f"{readings} readings pass the limit of {MAX_VALUES // size} for this model and "
@@ -215,15 +217,6 @@ def _model_errors(model: OperatorModel) -> TaskStatistics | None:
     if not statistics.new_tasks:
         _warn("the model had too few tasks to test it on new ones; the intervals may be too narrow")
     return statistics
-
-
-def _covariance(mode: Mode, prior: Prior, errors: TaskStatistics | None) -> Tensor:
-    """Of w, with the part of the model's error that more experiments do not average away."""
-    if errors is None:
-        return mode.covariance
-    resolution = torch.eye(len(prior.basis)) - mode.covariance
-    offsets = errors.offsets @ torch.linalg.pinv(prior.basis) @ resolution
-    return mode.covariance + offsets.T @ offsets / len(offsets)
 
 
 def _spread(covariance: Tensor, prior: Prior) -> Tensor:
