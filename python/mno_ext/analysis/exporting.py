@@ -153,7 +153,7 @@ def _write_onnx(
         traced, input_names=list(shapes), output_names=["y"], verbose=False
     )
     assert converted is not None
-    graph = converted.model.graph
+    graph: Any = converted.model.graph
     for value, shape in zip(graph.inputs, shapes.values(), strict=True):
         value.shape = type(value.shape)(shape)
     output = graph.outputs[0]

@@ -67,7 +67,7 @@ def invert(arguments: Namespace) -> None:
         if arguments.out.suffix.lower() != ".npz":
             raise ValueError(f"--out must end in .npz, got {arguments.out}")
         prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    results = []
+    results: list[dict[str, Any]] = []
     for found in inversion.invert_tasks(
         *(_load(arguments.model), load_data(arguments.data), arguments.noise),
         bounds=None if None in bounds else bounds,
