@@ -16,7 +16,7 @@ SECONDS = 60.0
 MAX_HARMONICS = 8
 # Validation looks at no more than this, so that its cost does not grow with the data.
 VALIDATION_SAMPLES = 1024
-# With fewer training samples the error comes from the data, not from the time or the model's size.
+# Fewer training samples get more weight decay, and never the large model.
 FEW_SAMPLES = 2000
 # An affine u branch needs a rank above the dimension of the inputs, and theta grows with it.
 MAX_AFFINE_RANK = 64
@@ -35,10 +35,12 @@ class Size:
 
 
 SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512))
-MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 8, 512))
-LARGE = Size((16, 128, 128), (64, 192, 256), BatchShape(32, 16, 1024))
-# A large model overtakes a medium one after about this many seconds of one core, or steps.
-LARGE_SECONDS, LARGE_STEPS = 150, 4000
+MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768))
+LARGE = Size((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024))
+# A larger model is more accurate once it gets enough steps: from these seconds of one core on,
+# or with these budgets of steps.
+MEDIUM_SECONDS, LARGE_SECONDS = 8, 100
+MEDIUM_STEPS, LARGE_STEPS = 1000, 3000
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,21 @@ class Recipe:
 
 
 def choose_size(train: Tensor, budget: Budget, device: torch.device) -> Size:
-    if len(train) < FEW_SAMPLES:
-        return SMALL
     if budget.seconds is None:
-        return LARGE if (budget.steps or 0) >= LARGE_STEPS else MEDIUM
-    cores = min(4, torch.get_num_threads()) if device.type == "cpu" else 4
-    return LARGE if budget.seconds * cores >= LARGE_SECONDS else MEDIUM
+        work, medium, large = float(budget.steps or 0), MEDIUM_STEPS, LARGE_STEPS
+    else:
+        cores = min(4, torch.get_num_threads()) if device.type == "cpu" else 4
+        work, medium, large = budget.seconds * cores, MEDIUM_SECONDS, LARGE_SECONDS
+    if work >= large and len(train) >= FEW_SAMPLES:
+        return LARGE
+    return MEDIUM if work >= medium else SMALL
 
 
 def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size) -> Recipe:
     if keeps_shared_points(data):
         batch, validation = size.batch, BatchShape(64, 8, 2048)
+        if len(train) < FEW_SAMPLES:
+            batch = SMALL.batch
         if model.alpha_shape or model.u_shape:  # convolutions make each sample dear
             batch, validation = replace(batch, tasks=8, inputs=8), replace(validation, tasks=8)
     else:  # the trunk runs for every point of every sample
@@ -84,7 +90,7 @@ def new_model(
 ) -> OperatorModel:
     """The model that `name` stands for, with the `given` arguments in place of the defaults."""
     p, h, n = size.ranks
-    width, depth = list(size.width), [2 if data.u is not None else 3, 3, 3]
+    width, depth = list(size.width), [3 if size is LARGE or data.u is None else 2, 3, 3]
     if data.u is None:
         p, width[0] = h, width[1]
     if not keeps_shared_points(data):
@@ -92,18 +98,20 @@ def new_model(
     grids = {}
     may_be_affine = name != "deeponet" and not given.keys() & {"depth", "u_shape", "u_branch"}
     rank = affine_rank(data, train) if may_be_affine else None
-    if rank is not None and rank < MAX_AFFINE_RANK:
+    is_affine = rank is not None and rank < MAX_AFFINE_RANK
+    if rank is not None and is_affine:
         # y is affine in u, so all that is hard to learn lies in alpha.
-        p, h, width[0], depth[:2] = 64, rank + 1, 96, [3, 0]
+        p, h, width[0], depth[:2] = 64, rank + 1, max(96, width[0]), [3, 0]
     elif convolutions:
         grids = _convolved_grids(name, data)
         for index, key in enumerate(("alpha_shape", "u_shape")):
             if given.get(key, grids.get(key)):
                 depth[index] = 0  # hidden layers after the convolutions only overfit
-    terms = 128 if size is SMALL else 4 * n
+    terms = 4 * n if is_affine else 2 * n  # each term of these two has its own trunk function
+    group = h if is_affine else 24
     ranks = {
         "separable": (p, h, n),
-        "mno": (max(1, terms // h), h) if data.alpha_dim and data.u_dim else (n, n),
+        "mno": (-(-terms // group), group) if data.alpha_dim and data.u_dim else (n, n),
         "deeponet": (max(n, 128),),
         "mionet": (terms,),
     }

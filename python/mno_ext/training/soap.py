@@ -1,7 +1,7 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of Shampoo's factors.
 
 A fused training step takes a few milliseconds, so the optimiser's own time matters. This one
-batches tensors of equal shape, runs Adam once on one flat buffer, keeps the momentum and the
+batches tensors of equal shape, runs Adam as one fused pass, keeps the momentum and the
 factors rotated, and updates the factors only every few steps.
 """
 
@@ -40,34 +40,34 @@ def _gram(stack: Tensor, axis: int) -> Tensor:
 
 
 class _Stack:
-    """G parameters of one shape, as (G, ...) views of the optimiser's flat buffers.
+    """The state of G parameters of one shape, as tensors (G, ...).
 
     Each factor is held in its own basis, so its diagonal estimates its eigenvalues.
     """
 
-    def __init__(self, buffers: Tensor, shape: tuple[int, ...]) -> None:
-        self.work, self.mean, self.square = (buffer.view(-1, *shape) for buffer in buffers)
+    def __init__(self, like: Tensor, count: int, shape: tuple[int, ...]) -> None:
+        self.gradient, self.update, self.mean, self.square = like.new_zeros(4, count, *shape)
         self.factors = {
-            axis: buffers.new_zeros(len(self.work), size, size)
+            axis: like.new_zeros(count, size, size)
             for axis, size in enumerate(shape, start=1)
             if len(shape) > 1 and 1 < size <= MAX_ROTATED_AXIS
         }
         self.bases: dict[int, Tensor] = {}
 
-    def rotate(self, stack: Tensor, back: bool = False) -> None:
-        rotated = stack
+    def rotate(self, stack: Tensor, back: bool = False) -> Tensor:
         for axis, basis in self.bases.items():
-            rotated = _multiply(rotated, basis.mT if back else basis, axis)
-        stack.copy_(rotated)
+            stack = _multiply(stack, basis.mT if back else basis, axis)
+        return stack
 
     def start(self, decay: float) -> None:
         for axis, factor in self.factors.items():
             # eigh raises on NaN; a diverged run is reported from its loss instead.
-            values, vectors = torch.linalg.eigh(_gram(self.work, axis).nan_to_num(0, 0, 0).double())
+            gram = _gram(self.gradient, axis).nan_to_num(0, 0, 0)
+            values, vectors = torch.linalg.eigh(gram.double())
             self.bases[axis] = vectors.flip(-1).to(factor.dtype)
             factor.copy_(torch.diag_embed((1 - decay) * values.flip(-1)))
 
-    def update_factors(self, decay: float) -> None:
+    def update_factors(self, rotated: Tensor, decay: float) -> None:
         """From the rotated gradient, whitened along the other axes.
 
         Shampoo's plain products let the few large directions of one axis decide the basis of
@@ -79,7 +79,7 @@ class _Stack:
             values = values / values.mean(1, keepdim=True).clamp(min=1e-30)
             weights[axis] = (values + DAMPING).rsqrt()[:, None, :, None]
         for axis, factor in self.factors.items():
-            whitened = self.work
+            whitened = rotated
             for other in sorted(weights.keys() - {axis}):
                 whitened = (_around(whitened, other) * weights[other]).view(whitened.shape)
             factor.lerp_(_gram(whitened, axis), 1 - decay)
@@ -110,7 +110,7 @@ class Soap:
         subspaces: Mapping[Tensor, Tensor] | None = None,
         betas: tuple[float, float] = (0.9, 0.9),
         weight_decay: float = 0.0,
-        eps: float = 1e-12,
+        eps: float = 1e-11,
         factors_every: int = 4,
         bases_every: int = 20,
     ) -> None:
@@ -127,13 +127,8 @@ class Soap:
         self.parameters = [parameter for group in by_shape.values() for parameter in group]
         self.subspaces = {i: subspaces[p] for i, p in enumerate(self.parameters) if p in subspaces}
         self.matrices = [parameter for parameter in self.parameters if parameter.ndim > 1]
-        sizes = [len(group) * math.prod(shape) for shape, group in by_shape.items()]
-        # `work` holds the gradient, then the rotated gradient, and at last the update.
-        buffers = self.parameters[0].new_zeros(3, sum(sizes))
-        self.work, self.mean, self.square = buffers
-        stacks = [_Stack(*pair) for pair in zip(buffers.split(sizes, 1), by_shape, strict=True)]
-        self.slots = [slot for stack in stacks for slot in stack.work]
-        self.stacks = [stack for stack in stacks if stack.factors]
+        self.stacks = [_Stack(group[0], len(group), shape) for shape, group in by_shape.items()]
+        self.slots = [slot for stack in self.stacks for slot in stack.gradient]
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -145,28 +140,43 @@ class Soap:
         for parameter in self.parameters:
             parameter.grad = None
 
-        beta1, beta2 = self.betas
+        decay, due = self.betas[1] ** self.factors_every, self.steps % self.factors_every == 0
+        rotated = []
         for stack in self.stacks:
             if self.steps == 0:
-                stack.start(beta2**self.factors_every)
+                stack.start(decay)
             elif self.steps % self.bases_every == 0:
                 stack.refresh_bases()
-            stack.rotate(stack.work)
-            if self.steps % self.factors_every == 0:
-                stack.update_factors(beta2**self.factors_every)
+            rotated.append(stack.rotate(stack.gradient))
+            if due:
+                stack.update_factors(rotated[-1], decay)
         self.steps += 1
 
-        self.mean.lerp_(self.work, 1 - beta1)
-        self.square.mul_(beta2).addcmul_(self.work, self.work, value=1 - beta2)
-        torch.sqrt(self.square, out=self.work).add_(self.eps)
-        torch.div(self.mean, self.work, out=self.work)
-        for stack in self.stacks:
-            stack.rotate(stack.work, back=True)
-
-        updates = list(self.slots)
+        self._adam(rotated, rate)
+        updates = [row for stack in self.stacks for row in stack.rotate(stack.update, back=True)]
         for index, basis in self.subspaces.items():
             updates[index] = updates[index] @ basis.T
-        if self.weight_decay and self.matrices:
-            torch._foreach_mul_(self.matrices, 1 - rate * self.weight_decay)
-        debias = math.sqrt(1 - beta2**self.steps) / (1 - beta1**self.steps)
-        torch._foreach_add_(self.parameters, updates, alpha=-rate * debias)
+        if due and self.weight_decay and self.matrices:
+            torch._foreach_mul_(self.matrices, 1 - self.factors_every * rate * self.weight_decay)
+        torch._foreach_add_(self.parameters, updates)
+
+    def _adam(self, gradients: list[Tensor], rate: float) -> None:
+        """Leave Adam's step in each stack's `update`, by taking it from zero."""
+        updates = [stack.update for stack in self.stacks]
+        torch._foreach_zero_(updates)
+        steps = updates[0].new_full((), self.steps, dtype=torch.float32)
+        torch._fused_adam_(
+            updates,
+            gradients,
+            [stack.mean for stack in self.stacks],
+            [stack.square for stack in self.stacks],
+            [],
+            [steps] * len(updates),
+            lr=rate,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
