@@ -8,7 +8,10 @@ import numpy as np
 import pytest
 
 import mno_ext as mno
+from mno_ext.analysis import prediction
 from mno_ext.cli import commands, demo, main
+from mno_ext.data.source import Source
+from mno_ext.problems import sampling
 
 
 @pytest.fixture(autouse=True)
@@ -150,3 +153,47 @@ def test_the_version_is_that_of_the_installed_package(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == "mno-ext 1.2.3\n"
+
+
+@pytest.mark.parametrize("name", ["set.h5", "set.npz"])
+def test_generate_writes_each_batch_as_it_comes(run, monkeypatch, name):
+    monkeypatch.setattr(sampling, "_BATCH_PAIRS", 2)
+    expected = mno.problems.generate("integral", tasks=2, inputs=3, seed=1)
+    monkeypatch.setattr(sampling, "MAX_VALUES", 1)  # a limit on memory, which a file does not have
+    run(f"generate integral --tasks 2 --inputs 3 --seed 1 --out {name}")
+    written = mno.load_data(name)
+    assert written.descriptions() == expected.descriptions()
+    for key, values in expected.arrays().items():
+        assert written.arrays()[key].equal(values)
+
+
+@pytest.mark.parametrize("name", ["y.h5", "y.npz"])
+def test_predict_writes_each_block_as_it_comes(run, monkeypatch, arrays, name):
+    run("train data.npz --out run --steps 2 --no-report")
+    mask = np.random.default_rng(0).random((8, 5, 6)) < 0.8
+    mask[0, :4] = mask[-1, -1] = False  # whole blocks, and the last sample, have no points
+    u = arrays["u"].reshape(8, 5, 3)
+    data = mno.Dataset(alpha=arrays["alpha"][:8], u=u, x=arrays["x"], mask=mask)
+    mno.save_data(data, "inputs.h5")
+    expected = mno.predict(mno.load("run/model.safetensors"), data)
+    monkeypatch.setattr(prediction, "CHUNK_VALUES", 18)
+    monkeypatch.setattr(prediction, "MAX_BYTES", 1)
+    run(f"predict run inputs.h5 --out {name}")
+    np.testing.assert_allclose(Source(name).arrays["y"].read(), expected, atol=1e-5)
+
+
+def test_predict_never_replaces_its_data(run, arrays):
+    assert "is the data" in run("predict run data.npz --out ./data.npz --overwrite", 1).err
+    assert set(np.load("data.npz")) == set(arrays)
+
+
+@pytest.mark.parametrize("name", ["alpha", "u"])
+def test_another_grid_of_as_many_values_is_refused(run, arrays, name):
+    arrays[name] = np.random.default_rng(0).random((40, 6))
+    np.savez("data.npz", **arrays, **{f"{name}_shape": (2, 3)})
+    np.savez("turned.npz", **arrays, **{f"{name}_shape": (3, 2)})
+    run("train data.npz --out run --steps 2 --no-report")
+    run("evaluate run data.npz")
+    for line in ("evaluate run turned.npz", "predict run turned.npz --out y.h5"):
+        assert f"{name} is on a grid of (3, 2), but the model takes" in run(line, 1).err
+    assert not Path("y.h5").exists()

@@ -1,6 +1,7 @@
 """Predict a dataset in bounded memory, noting clipped outputs and unfamiliar inputs."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from mno_ext.data import Dataset, Samples
+from mno_ext.data import Dataset, Samples, write_arrays
 from mno_ext.data.arrays import MAX_BYTES
+from mno_ext.data.dataset import CHUNK_VALUES
 from mno_ext.models import Affine, OperatorModel
 from mno_ext.models.scaling import warp
 
@@ -58,6 +60,7 @@ def check_compatible(model: OperatorModel, data: Dataset) -> None:
         elif values.shape[-1] != expected:
             needed = f"no {name}" if expected is None else f"(..., {expected})"
             raise ValueError(f"{name} has shape {tuple(values.shape)}; the model takes {needed}")
+    model.check_grids(data.alpha_shape, data.u_shape)
     if data.y is not None and (data.channels or 1) != (model.channels or 1):
         raise ValueError(
             f"y has shape {tuple(data.y.shape)}, with {data.channels or 1} channel(s); "
@@ -70,17 +73,50 @@ def predict(model: OperatorModel, data: Dataset) -> Tensor:
 
     Issues a `PredictionWarning` if outputs were clipped or inputs lie outside the training range.
     """
-    check_compatible(model, data)
-    channels = model.channels if data.y is None else data.channels
-    shape = torch.Size([*data.sample_shape, data.points, *([channels] if channels else [])])
-    if 8 * shape.numel() > MAX_BYTES:
-        raise ValueError(f"y of shape {tuple(shape)} passes the limit of {MAX_BYTES >> 30} GiB")
-    y = torch.zeros(len(data), data.points, channels or 1, dtype=torch.float64)
+    shape = _output_shape(model, data)
+    if 8 * math.prod(shape) > MAX_BYTES:
+        raise ValueError(
+            f"y of shape {shape} passes the limit of {MAX_BYTES >> 30} GiB in memory; "
+            "`mno predict` writes larger results to an .h5 file"
+        )
     cautions = Cautions()
-    for samples, _, predicted in predict_chunks(model, data, data.counted_samples(), cautions):
-        y[samples] = predicted
+    y = _predict_range(model, data, range(len(data)), data.counted_samples(), cautions)
     cautions.warn(model.clip)
     return y.view(shape)
+
+
+def write_predictions(
+    model: OperatorModel, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
+) -> tuple[int, ...]:
+    """Write what `predict` gives as the array y, a block at a time, and return its shape."""
+    shape, counts, cautions = _output_shape(model, data), data.point_counts(), Cautions()
+    step = max(1, CHUNK_VALUES // (data.points * (model.channels or 1)))
+    with write_arrays(path, overwrite) as writer:
+        writer.declare("y", shape, float)
+        for start in range(0, len(data), step):
+            block = range(len(data))[start : start + step]
+            counted = counts[start : block.stop].nonzero()[:, 0] + start
+            y = _predict_range(model, data, block, counted, cautions)
+            writer.append("y", y.view(len(block), *shape[len(data.sample_shape) :]))
+    cautions.warn(model.clip)
+    return shape
+
+
+def _output_shape(model: OperatorModel, data: Dataset) -> tuple[int, ...]:
+    check_compatible(model, data)
+    channels = model.channels if data.y is None else data.channels
+    return (*data.sample_shape, data.points, *([channels] if channels else []))
+
+
+def _predict_range(
+    model: OperatorModel, data: Dataset, block: range, counted: Tensor, cautions: Cautions
+) -> Tensor:
+    """(B, J, C) for consecutive samples, and zero for those that are not among `counted`."""
+    y = torch.zeros(len(block), data.points, model.channels or 1, dtype=torch.float64)
+    if len(counted):
+        for samples, _, predicted in predict_chunks(model, data, counted, cautions):
+            y[samples - block.start] = predicted
+    return y
 
 
 def predict_chunks(

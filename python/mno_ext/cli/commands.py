@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from mno_ext import analysis, load, ops, problems, save
 from mno_ext.analysis.comparison import validate
+from mno_ext.analysis.prediction import write_predictions
 from mno_ext.analysis.studies.folder import FILES as STUDY_FILES
 from mno_ext.cli.outputs import (
     HISTORY_FILE,
@@ -18,9 +19,9 @@ from mno_ext.cli.outputs import (
     error_table,
     prepare_outputs,
 )
-from mno_ext.data import Dataset, load_data, save_data
-from mno_ext.data.files import save_arrays
+from mno_ext.data import Dataset, load_data
 from mno_ext.models import OperatorModel, self_check
+from mno_ext.problems.sampling import write_samples
 from mno_ext.training import History, fit_with_history
 
 
@@ -45,16 +46,17 @@ def generate(arguments: Namespace) -> None:
     """Solve a benchmark family and write a data file."""
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     with tqdm(desc="Solving", total=arguments.tasks * arguments.inputs, delay=1) as bar:
-        data = problems.generate(
-            arguments.family,
-            tasks=arguments.tasks,
-            inputs=arguments.inputs,
+        shapes = write_samples(
+            problems.FAMILIES[arguments.family],
+            arguments.out,
+            n_alpha=arguments.tasks,
+            n_u=arguments.inputs,
             seed=arguments.seed,
             out_of_distribution=arguments.out_of_distribution,
+            overwrite=arguments.overwrite,
             progress=bar.update,
         )
-    save_data(data, arguments.out, arguments.overwrite)
-    print(f"Wrote {arguments.out}: {data}")
+    print(f"Wrote {arguments.out}: {', '.join(f'{k}={shape}' for k, shape in shapes.items())}")
 
 
 def train(arguments: Namespace) -> None:
@@ -74,6 +76,7 @@ def train(arguments: Namespace) -> None:
         clip=arguments.clip,
         **({} if arguments.density is None else {"density": arguments.density}),
     )
+    model.remember_grids(data.alpha_shape, data.u_shape)
     save_run(model, history, folder, arguments.overwrite)
     report = (
         None
@@ -122,11 +125,14 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     """Write a model's predictions for a data file."""
+    if arguments.out.exists() and arguments.out.samefile(arguments.data):
+        raise ValueError(
+            f"{arguments.out} is the data, and would keep only y; choose another --out"
+        )
     model, data = _load_model(arguments), load_data(arguments.data)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    y = analysis.predict(model, data)
-    save_arrays({"y": y.numpy()}, arguments.out, arguments.overwrite)
-    print(f"Wrote {arguments.out}: y={tuple(y.shape)}")
+    shape = write_predictions(model, data, arguments.out, arguments.overwrite)
+    print(f"Wrote {arguments.out}: y={shape}")
 
 
 def study(arguments: Namespace) -> None:

@@ -14,6 +14,7 @@ from mno_ext.analysis.studies.running import REPEATS, STEPS
 from mno_ext.analysis.studies.sources import N_ALPHA, N_U
 from mno_ext.cli import commands, conversion, surrogate
 from mno_ext.cli.demo import demo
+from mno_ext.data.writer import check_suffix
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
 from mno_ext.training.defaults import SECONDS
@@ -38,9 +39,11 @@ _level = _number(float, "a number from 0", lambda value: 0 <= value < math.inf)
 _seed = _number(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
 
-def _npz(text: str) -> Path:
-    if Path(text).suffix.lower() not in ("", ".npz"):
-        raise argparse.ArgumentTypeError(f"the format is .npz, which {text!r} would hide")
+def _data_file(text: str) -> Path:
+    try:
+        check_suffix(Path(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return Path(text)
 
 
@@ -90,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("data", metavar="DATA", type=Path, help=data)
 
     def add_output(sub: argparse.ArgumentParser, metavar: str, what: str) -> None:
-        kind: Callable[[str], Path] = _npz if metavar == "FILE" else Path
+        kind: Callable[[str], Path] = _data_file if metavar == "FILE" else Path
         sub.add_argument("--out", metavar=metavar, type=kind, required=True, help=what)
         sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
 
@@ -119,12 +122,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--out-of-distribution", action="store_true", help="draw from the family's wider ranges"
     )
     add_seed(sub)
-    add_output(sub, "FILE", "the .npz file to write")
+    add_output(sub, "FILE", ".npz, or .h5 for large data")
 
     conversion.add_commands(subparsers)
 
     sub = command(commands.train)
-    sub.add_argument("data", metavar="DATA", type=Path, help="an .npz file with alpha, u, x and y")
+    sub.add_argument("data", metavar="DATA", type=Path, help="a data file with alpha, u, x and y")
     add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
     budget = sub.add_mutually_exclusive_group()
     budget.add_argument("--seconds", metavar="S", type=_positive, help=seconds)
@@ -141,13 +144,13 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--no-report", action="store_true", help="skip the baselines and the page")
 
     sub = command(commands.evaluate)
-    add_model_and_data(sub, "an .npz file with alpha, u, x and y")
+    add_model_and_data(sub, "a data file with alpha, u, x and y")
     sub.add_argument("--json", action="store_true", help="print JSON, with errors as fractions")
     add_device(sub)
 
     sub = command(commands.predict)
-    add_model_and_data(sub, "an .npz file with alpha, u and x")
-    add_output(sub, "FILE", "the .npz file to write y to")
+    add_model_and_data(sub, "a data file with alpha, u and x")
+    add_output(sub, "FILE", "the .npz or .h5 file to write y to")
     add_device(sub)
 
     sub = command(commands.study)

@@ -1,6 +1,7 @@
 """The hierarchical sampling of Def. 2.5, and its swapped form of Remark 3.5."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Dataset
+from ..data import Dataset, write_arrays
 from ._checks import positive, whole
 from .box import Box
 from .functions import Functions
@@ -46,17 +47,16 @@ class _Argument:
             return None
         return tuple(self.sensors.shape[:-1])
 
-    def draw(self, record: Tensor) -> Draws:
-        """Draw once for each row of `record`, and fill it with what the sensors read."""
+    def draw(self, count: int, dtype: torch.dtype) -> tuple[Draws, Tensor]:
+        """The draws, and what the sensors read of them: (count, width)."""
+        record = torch.empty(count, self.width, dtype=dtype)
         if self.distribution is None:
-            return None
-        draws = self.distribution.draw(self.rng, len(record))
+            return None, record
+        draws = self.distribution.draw(self.rng, count)
         if isinstance(draws, Functions):
             assert self.sensors is not None
-            record.copy_(draws(self.sensors.flatten(0, -2)))
-        else:
-            record.copy_(draws)
-        return draws
+            return draws, record.copy_(draws(self.sensors.flatten(0, -2)))
+        return draws, record.copy_(draws)
 
 
 def sample(
@@ -84,92 +84,148 @@ def sample(
 
     `progress` is called with the number of pairs in each finished batch.
     """
-    if not isinstance(problem, Problem):
-        raise ValueError(f"problem must be a Problem, such as FAMILIES[name]; got {problem!r}")
-    n_alpha, n_u = whole("n_alpha", n_alpha), whole("n_u", n_u)
-    noise = positive("noise", noise, or_zero=True)
-    if dtype not in (torch.float32, torch.float64):
-        raise ValueError(f"dtype must be torch.float32 or torch.float64; got {dtype!r}")
-    if out_of_distribution and problem.ood_alpha is None:
-        raise ValueError("this problem has no out-of-distribution set: give it an ood_alpha")
-    for name, distribution, count in (("alpha", problem.alpha, n_alpha), ("u", problem.u, n_u)):
-        if distribution is None and count != 1:
-            raise ValueError(f"this problem has no {name}, so n_{name} must be 1; got {count}")
-    grid, n_points = _choose_points(problem, n_x, points)
-
-    # One stream for each level, so that changing n_x or the noise leaves the functions alone. The
-    # flag is in the key, or an out-of-distribution set would repeat its seed's training inputs.
-    root = np.random.SeedSequence(whole("seed", seed, 0), spawn_key=(bool(out_of_distribution),))
-    alpha_rng, u_rng, x_rng, noise_rng = map(np.random.default_rng, root.spawn(4))
-    tasks = problem.ood_alpha if out_of_distribution else problem.alpha
-    alpha = _Argument(tasks, problem.alpha_sensors, alpha_rng)
-    u = _Argument(problem.u, problem.u_sensors, u_rng)
-
-    pairs, dim = n_alpha * n_u, problem.domain.dim
-    alpha_rows = pairs if swap else n_alpha
-    stored = alpha_rows * alpha.width + pairs * u.width
-    stored += n_points * dim * (pairs if grid is None else 1)
-    _check_size(pairs, stored + pairs * n_points)
-    batch = max(1, min(_BATCH_PAIRS, _BATCH_VALUES // (n_points + alpha.width + u.width)))
-
-    outer, inner, n_outer, n_inner = (u, alpha, n_u, n_alpha) if swap else (alpha, u, n_alpha, n_u)
-    outer_values = torch.empty(n_outer, outer.width, dtype=dtype)
-    inner_values = torch.empty(pairs, inner.width, dtype=dtype)
-    x = (
-        torch.empty(pairs, n_points, dim, dtype=dtype)
-        if grid is None
-        else grid.to(dtype, copy=True)
-    )
-    y = torch.empty(0)
-    for rows, first, second in _hierarchy(outer, inner, outer_values, inner_values, batch):
-        count = rows.stop - rows.start
-        if grid is None:
-            x[rows] = problem.domain.draw(x_rng, count * n_points).view(count, n_points, dim)
-        # Random points are solved for as stored, after rounding. The operator gets a copy.
-        where = (x[rows] if grid is None else grid).to(torch.float64, copy=True)
-        result = problem.operator(*((second, first) if swap else (first, second)), where)
-        values = _as_output(result, count, n_points)
-        if rows.start == 0:
-            _check_size(pairs, stored + pairs * values[0].numel())
-            y = torch.empty(pairs, *values.shape[1:], dtype=dtype)
-        if values.shape[1:] != y.shape[1:]:
-            raise ValueError(
-                f"the operator returned {tuple(values.shape[1:])} per pair "
-                f"after {tuple(y.shape[1:])} in an earlier batch"
-            )
-        if noise:
-            values = values + noise * torch.from_numpy(noise_rng.standard_normal(values.shape))
-        y[rows] = values
-        _check_finite(y[rows], rows.start)
-        if progress is not None:
-            progress(count)
-
-    alpha_values, u_values = outer_values, inner_values
-    if swap:
-        alpha_values, u_values = inner_values, outer_values.repeat_interleave(n_inner, 0)
-    leading = (alpha_rows, pairs // alpha_rows)
-    return Dataset(
-        alpha=alpha_values if alpha.width else None,
-        u=u_values.unflatten(0, leading) if u.width else None,
-        x=x.unflatten(0, leading) if grid is None else x,
-        y=y.unflatten(0, leading),
-        alpha_shape=alpha.grid_shape,
-        u_shape=u.grid_shape,
-    )
+    sampler = _Sampler(problem, n_alpha, n_u, seed, out_of_distribution, n_x, points, swap, dtype)
+    _check_size(sampler.pairs, sampler.values)
+    arrays: dict[str, Tensor] = {}
+    filled = dict.fromkeys(sampler.shapes, 0)
+    for name, rows in sampler.blocks(noise, progress):
+        if name not in arrays:
+            _check_size(sampler.pairs, sampler.values)  # with y's channels, once they are known
+            arrays[name] = torch.empty(sampler.shapes[name], dtype=dtype)
+        arrays[name].view(-1)[filled[name] : filled[name] + rows.numel()] = rows.flatten()
+        filled[name] += rows.numel()
+    return Dataset(**arrays, **sampler.grids)
 
 
-def _hierarchy(
-    outer: _Argument, inner: _Argument, outer_values: Tensor, inner_values: Tensor, batch: int
-) -> Iterator[tuple[slice, Draws, Draws]]:
-    """Yield up to `batch` pairs at a time: their rows, their outer and their inner draws."""
-    n_inner = len(inner_values) // len(outer_values)
-    start = 0
-    for group in outer_values.split(max(1, batch // n_inner)):
-        parents = outer.draw(group)
-        for index in torch.arange(len(group)).repeat_interleave(n_inner).split(batch):
-            rows = slice(start, start + len(index))
-            yield rows, None if parents is None else parents[index], inner.draw(inner_values[rows])
-            start = rows.stop
+def write_samples(
+    problem: Problem,
+    path: str | os.PathLike[str],
+    *,
+    n_alpha: int,
+    n_u: int,
+    seed: int = 0,
+    out_of_distribution: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int], object] | None = None,
+) -> dict[str, tuple[int, ...]]:
+    """Write what `sample` gives on the problem's grid, a batch at a time. Returns the shapes."""
+    sampler = _Sampler(problem, n_alpha, n_u, seed, out_of_distribution)
+    _check_size(sampler.pairs, 0)  # the writer limits the values
+    declared = set()
+    with write_arrays(path, overwrite) as writer:
+        for name, grid in sampler.grids.items():
+            writer.put(name, grid)
+        for name, rows in sampler.blocks(0.0, progress):
+            if name not in declared:
+                writer.declare(name, sampler.shapes[name], np.float32)
+                declared.add(name)
+            writer.append(name, rows)
+    return sampler.shapes
+
+
+class _Sampler:
+    """A checked request. `shapes` are those of the grouped layout; y's follows the first batch."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        n_alpha: int,
+        n_u: int,
+        seed: int,
+        out_of_distribution: bool,
+        n_x: int | Sequence[int] | None = None,
+        points: str | None = None,
+        swap: bool = False,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        if not isinstance(problem, Problem):
+            raise ValueError(f"problem must be a Problem, such as FAMILIES[name]; got {problem!r}")
+        n_alpha, n_u = whole("n_alpha", n_alpha), whole("n_u", n_u)
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"dtype must be torch.float32 or torch.float64; got {dtype!r}")
+        if out_of_distribution and problem.ood_alpha is None:
+            raise ValueError("this problem has no out-of-distribution set: give it an ood_alpha")
+        for name, distribution, count in (("alpha", problem.alpha, n_alpha), ("u", problem.u, n_u)):
+            if distribution is None and count != 1:
+                raise ValueError(f"this problem has no {name}, so n_{name} must be 1; got {count}")
+        self.problem, self.swap, self.dtype = problem, swap, dtype
+        self.grid, self.n_points = _choose_points(problem, n_x, points)
+
+        # One stream for each level, so that changing n_x or the noise leaves the functions alone.
+        # The flag is in the key, or an out-of-distribution set would repeat its seed's inputs.
+        key = (bool(out_of_distribution),)
+        root = np.random.SeedSequence(whole("seed", seed, 0), spawn_key=key)
+        alpha_rng, u_rng, self.x_rng, self.noise_rng = map(np.random.default_rng, root.spawn(4))
+        tasks = problem.ood_alpha if out_of_distribution else problem.alpha
+        alpha = _Argument(tasks, problem.alpha_sensors, alpha_rng)
+        u = _Argument(problem.u, problem.u_sensors, u_rng)
+        self.outer, self.inner = (u, alpha) if swap else (alpha, u)
+        self.n_outer, self.n_inner = (n_u, n_alpha) if swap else (n_alpha, n_u)
+
+        self.pairs = n_alpha * n_u
+        leading = (self.pairs, 1) if swap else (n_alpha, n_u)
+        shapes = {
+            "alpha": (leading[0], alpha.width),
+            "u": (*leading, u.width),
+            "x": (*(leading if self.grid is None else ()), self.n_points, problem.domain.dim),
+            "y": (*leading, self.n_points),
+        }
+        self.shapes = {name: shape for name, shape in shapes.items() if shape[-1]}
+        grids = {"u_shape": u.grid_shape, "alpha_shape": alpha.grid_shape}
+        self.grids = {name: grid for name, grid in grids.items() if grid}
+
+    @property
+    def values(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def blocks(
+        self, noise: float, progress: Callable[[int], object] | None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """An array's name and its next rows, with the sample axes flattened."""
+        noise = positive("noise", noise, or_zero=True)
+        problem, grid, n_points, start = self.problem, self.grid, self.n_points, 0
+        if grid is not None:
+            yield "x", grid.to(self.dtype)
+        for count, arguments, records in self._hierarchy():
+            yield from ((name, rows) for name, rows in records.items() if rows.numel())
+            where = grid
+            if where is None:  # random points are solved for as stored, after rounding
+                where = problem.domain.draw(self.x_rng, count * n_points).to(self.dtype)
+                yield "x", (where := where.view(count, n_points, -1))
+            result = problem.operator(*arguments, where.to(torch.float64, copy=True))
+            values = _as_output(result, count, n_points)
+            if start == 0:
+                self.shapes["y"] += tuple(values.shape[2:])
+            if values.shape[1:] != self.shapes["y"][2:]:
+                raise ValueError(
+                    f"the operator returned {tuple(values.shape[1:])} per pair "
+                    f"after {self.shapes['y'][2:]} in an earlier batch"
+                )
+            if noise:
+                draws = self.noise_rng.standard_normal(values.shape)
+                values = values + noise * torch.from_numpy(draws)
+            _check_finite(values := values.to(self.dtype), start)
+            yield "y", values
+            start += count
+            if progress is not None:
+                progress(count)
+
+    def _hierarchy(self) -> Iterator[tuple[int, tuple[Draws, Draws], dict[str, Tensor]]]:
+        """A batch of pairs at a time: their number, (alpha, u), and the new rows of those two."""
+        per_pair = self.n_points + self.outer.width + self.inner.width
+        batch = max(1, min(_BATCH_PAIRS, _BATCH_VALUES // per_pair))
+        step = max(1, batch // self.n_inner)
+        for start in range(0, self.n_outer, step):
+            parents, outer = self.outer.draw(min(step, self.n_outer - start), self.dtype)
+            indices = torch.arange(len(outer)).repeat_interleave(self.n_inner).split(batch)
+            for number, index in enumerate(indices):
+                first = None if parents is None else parents[index]
+                second, inner = self.inner.draw(len(index), self.dtype)
+                if self.swap:
+                    yield len(index), (second, first), {"alpha": inner, "u": outer[index]}
+                else:
+                    tasks = outer[:0] if number else outer
+                    yield len(index), (first, second), {"alpha": tasks, "u": inner}
 
 
 def _choose_points(
