@@ -201,8 +201,21 @@ class OperatorModel(nn.Module):
             self._start_tasks(self.alpha_branch.layers[-1].get_parameter("bias"))
         if not own_trunk:
             # The clip has no gradient outside its interval, so outputs must start well inside.
+            clip = self.clip or math.inf
             for parameter in self.trunk.layers[-1].parameters():
-                parameter *= min(1.0, self.clip or 1.0) / math.sqrt(self.factors[2])
+                parameter *= min(min(1.0, clip) / math.sqrt(self.factors[2]), clip / 8)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        # No state dict holds these buffers, and to_empty() leaves them unwritten.
+        fresh: dict[str, nn.Module] = {}
+        if (fixed := self._fixed_pattern()) is not None:
+            fresh["pattern"] = Pattern(fixed, self.factors, stored=False)
+        if self.periodic:
+            fresh["periodicity"] = Periodicity(self.periodic, self.x_dim)
+        for name, module in fresh.items():
+            for old, new in zip(getattr(self, name).buffers(), module.buffers(), strict=True):
+                old.copy_(new)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "scaling" and value is not None and value.x.knee is not None:

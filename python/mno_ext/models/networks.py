@@ -68,7 +68,13 @@ class ConvBranch(nn.Module):
 
 
 def _hooked(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    every = nn.modules.module
+    return bool(
+        (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+        or (module._backward_hooks or module._backward_pre_hooks)
+        or (every._global_forward_hooks or every._global_forward_pre_hooks)
+        or (every._global_backward_hooks or every._global_backward_pre_hooks)
+    )
 
 
 def fusable_weights(network: nn.Module, activation: str) -> list[Tensor] | None:

@@ -18,6 +18,7 @@ from .scaling import Affine, Scaling
 
 FORMAT_VERSION = 1
 _KEY = "mno_ext"
+_DAMAGE = safetensors.SafetensorError, ValueError, TypeError, RuntimeError, OverflowError
 _RECORDS = {"statistics": TaskStatistics, "bands": Bands}
 
 
@@ -79,7 +80,7 @@ def load(path: str | os.PathLike[str], **own_modules: nn.Module) -> OperatorMode
         return _build(json.loads(metadata[_KEY]), tensors, own_modules)
     except KeyError as error:
         raise ValueError(f"cannot load the model {path}: {error} is missing or unknown") from error
-    except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
+    except _DAMAGE as error:
         raise ValueError(f"cannot load the model {path}: {error}") from error
 
 
@@ -99,8 +100,10 @@ def _build(header: Any, tensors: dict[str, Tensor], own: dict[str, Any]) -> Oper
         wanted = ", ".join(f"{name}=..." for name in header["own_modules"]) or "no modules"
         raise ValueError(f"load it with {wanted}, to match the modules that it was saved with")
     kind, config = MODELS[header["model"]], header["config"]
+    if tensors_or_modules := {"theta", "alpha_branch", "u_branch", "trunk"} & set(config):
+        raise ValueError(f"its config cannot hold {sorted(tensors_or_modules)}")
     depths = config["depth"] if isinstance(config["depth"], list) else [config["depth"]]
-    if max(depths) > len(tensors) and not own:
+    if max(depths) > len(tensors) + (100 if own else 0):  # an own module may be shallower
         raise ValueError("its header declares more layers than it holds")
     if "periodic" in config:  # JSON's keys are text
         config["periodic"] = {int(k): period for k, period in dict(config["periodic"]).items()}
