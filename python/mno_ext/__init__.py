@@ -1,7 +1,7 @@
 """Multiple Neural Operators: learn a whole family of operators G[alpha][u](x)."""
 
-from . import theory
-from .analysis import evaluate, predict
+from . import analysis, problems, theory
+from .analysis import evaluate, export, invert, predict, predict_band
 from .data import Dataset, load_data, save_data
 from .models import MNO, DeepONetC, MIONet, SeparableMNO, load, save
 from .ops import backend
@@ -13,12 +13,17 @@ __all__ = [
     "DeepONetC",
     "MIONet",
     "SeparableMNO",
+    "analysis",
     "backend",
     "evaluate",
+    "export",
     "fit",
+    "invert",
     "load",
     "load_data",
     "predict",
+    "predict_band",
+    "problems",
     "save",
     "save_data",
     "theory",

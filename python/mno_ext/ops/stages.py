@@ -55,9 +55,12 @@ def _use_kernels(
     return True
 
 
-# Dynamo must not trace into the autograd functions: it would fix the choice that their backward
-# makes between the kernels and the reference, and give wrong higher derivatives.
-@torch.compiler.allow_in_graph
+def _prepare_dynamo() -> None:
+    """Dynamo runs an import that it meets. Doing this one at start-up would cost over a second."""
+    if torch.compiler.is_dynamo_compiling():
+        from . import dynamo  # noqa: F401
+
+
 def _samples(
     backend: str,
     alpha_branch: list[Tensor],
@@ -82,7 +85,6 @@ def _samples(
     )
 
 
-@torch.compiler.allow_in_graph
 def _points(
     backend: str,
     x: Tensor,
@@ -131,6 +133,7 @@ def sample_stage(
         theta: dense (P, H, N); with a plan, the values (nnz,) or None for ones.
         plan: where the non-zeros are, from `sparse.make_plan`.
     """
+    _prepare_dynamo()
     return _samples(choice.chosen_backend(), alpha_branch, u_branch, head, theta, plan, activation)
 
 
@@ -156,6 +159,7 @@ def point_stage(
         table: (4, C), a shift and a scale for each channel, then bounds that replace `clip`.
         mask: (G, T, J). A masked output or residual is zero, and still counts in the mean.
     """
+    _prepare_dynamo()
     return _points(
         *(choice.chosen_backend(), x, coefficients, layers, frequencies, table, target, mask),
         *(activation, clip),
