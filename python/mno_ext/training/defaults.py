@@ -16,7 +16,7 @@ SECONDS = 60.0
 MAX_HARMONICS = 8
 # Validation looks at no more than this, so that its cost does not grow with the data.
 VALIDATION_SAMPLES = 1024
-# Fewer training samples get more weight decay, and never the large model.
+# Fewer training samples get a low rate and more weight decay, and never the large model.
 FEW_SAMPLES = 2000
 # An affine u branch needs a rank above the dimension of the inputs, and theta grows with it.
 MAX_AFFINE_RANK = 64
@@ -27,16 +27,17 @@ CONVOLUTION_DROPOUT = 0.2
 
 @dataclass(frozen=True)
 class Size:
-    """A separable model, and a batch for shared points, that suit each other."""
+    """A separable model, a batch for shared points and a rate that suit each other."""
 
     ranks: tuple[int, int, int]
     width: tuple[int, int, int]
     batch: BatchShape
+    learning_rate: float
 
 
-SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512))
-MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768))
-LARGE = Size((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024))
+SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512), 0.014)
+MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768), 0.014)
+LARGE = Size((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024), 0.008)
 # A larger model is more accurate once it gets enough steps: from these seconds of one core on,
 # or with these budgets of steps.
 MEDIUM_SECONDS, LARGE_SECONDS = 8, 100
@@ -77,7 +78,9 @@ def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size
     else:  # the trunk runs for every point of every sample
         points = max(32, min(2048, 300_000 // len(train)))  # some 30,000 in all for validation
         batch, validation = BatchShape(16, 8, 32), BatchShape(16, 8, points)
-    return Recipe(batch, validation, 8e-3, weight_decay=0.01 if len(train) >= FEW_SAMPLES else 0.1)
+    if len(train) < FEW_SAMPLES:
+        return Recipe(batch, validation, learning_rate=0.008, weight_decay=0.1)
+    return Recipe(batch, validation, size.learning_rate, weight_decay=0.01)
 
 
 def new_model(
