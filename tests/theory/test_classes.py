@@ -1,11 +1,11 @@
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
 
 from mno_ext import MNO, DeepONetC, MIONet, SeparableMNO, theory
-from mno_ext.models import Affine, Scaling
+from mno_ext.models import Affine, ConvBranch, Scaling
 
 KINDS = {
     "separable": (SeparableMNO, (2, 3, 4)),
@@ -157,6 +157,71 @@ def test_an_absent_input_and_padded_points():
     bounds.project(model, None, u, x)
     assert bounds.contains(model, None, u, x)
     assert list(theory.measure(model).networks) == ["b", "tau"]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_periodic_axes_and_affine_branches(name):
+    model = scaled(build(name, channels=2, periodic={0: 0.7}, depth=(0, 0, 2), activation="gelu"))
+    alpha, u, x = data = inputs()
+    psi = theory.freeze(model, x[0].numpy(), alpha=alpha[0, 0])
+    torch.testing.assert_close(psi(u[0]).float(), model(alpha[0], u[0], x[:1])[:, 0])
+    bounds = theory.Bounds(output=0.01)
+    bounds.project(model, *data)
+    assert bounds.contains(model, alpha, u, x + 3 * 0.7)
+    found = theory.measure(model, *(values.numpy() for values in data)).networks
+    assert found["tau"].output == pytest.approx(0.01, rel=1e-3)
+    assert (found["b"].depth, found["b"].width) == (1, 0)
+    assert not theory.complexity(build(name, periodic={0: 0.7})).relu
+
+
+@pytest.mark.parametrize("grid", [(11,), (9, 3), (5, 6, 2)])
+def test_a_convolution_is_measured_as_its_matrix(grid):
+    torch.manual_seed(0)
+    branch, layers = ConvBranch(grid, 2, 3, 1, "relu").double().requires_grad_(False), []
+    branch.convolutions[0].weight[:, :, 0] = 0
+    branch.convolutions[1].weight *= 50  # so that the largest weight is one that follows an average
+    pool = getattr(torch.nn.functional, f"avg_pool{len(grid)}d")
+    shape = (1, *grid)
+    for layer, window in zip(branch.convolutions, [1, *branch.windows], strict=True):
+        units = torch.eye(math.prod(shape), dtype=torch.float64).view(-1, *shape)
+        fields = pool(units, window, ceil_mode=True)
+        matrix, bias = layer._conv_forward(fields, layer.weight, None), layer(0 * fields[:1])
+        layers.append((matrix.flatten(1).T, bias.flatten()))
+        shape = bias.shape[1:]
+    literal = theory.ReluNetwork(layers + [(layer.weight, layer.bias) for layer in branch.layers])
+    rows = torch.randn(4, math.prod(grid), dtype=torch.float64)
+    torch.testing.assert_close(literal(rows), branch(rows))
+    found, expected = (astuple(theory.measure_network(n, rows)) for n in (branch, literal))
+    assert found == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("name", ["separable", "mno", "mionet"])
+def test_a_convolutional_model_is_counted_and_bounded(name):
+    model, data = build(name, u_shape=(5,)), inputs()
+    model.u_branch.dropout = 0.5
+    bounds = theory.Bounds(weight=0.2, output=0.01)
+    bounds.project(model, *data)
+    assert bounds.contains(model, *data) and model.u_branch.training
+    assert theory.measure(model, *data) == theory.measure(model.eval(), *data)
+    assert theory.complexity(model).bound > theory.complexity(build(name)).bound
+
+
+def test_a_warped_input_has_no_relu_network():
+    model, (alpha, u, x) = scaled(build("separable", channels=2)), inputs()
+    model.scaling.alpha = Affine([0, 0], 1, -9, 9, knee=[0.1, 0])
+    assert not theory.complexity(model).relu
+    with pytest.raises(ValueError, match="warps alpha"):
+        theory.freeze(model, x[0], u=u[0, 0])
+    psi = theory.freeze(model, x[0], alpha=alpha[0, 0])
+    torch.testing.assert_close(psi(u[0]).float(), model(alpha[0], u[0], x[:1])[:, 0])
+
+
+def test_what_cannot_be_measured_is_named():
+    alpha, u, x = inputs()
+    with pytest.raises(ValueError, match=r"alpha\[:, None\]"):
+        theory.measure(build("deeponet"), alpha[:, 0], u, x)
+    with pytest.raises(ValueError, match="one of the four models, got ReluNetwork"):
+        theory.complexity(theory.clip_network(1))
 
 
 def test_a_refused_projection_leaves_the_model_as_it_was():

@@ -197,3 +197,13 @@ def test_bad_inputs_and_bad_operators_are_named():
     for name, value in [("eps", 0), ("r", 0.5), ("lipschitz_u", -1), ("form", "nested")]:
         with pytest.raises(ValueError, match=f"{name} must"):
             theory.construct(pointwise, **{**constants(eps=0.1), name: value})
+
+
+def test_constants_may_be_tensors():
+    def planned(half):
+        space = theory.LipschitzSpace(1, half, half, 2 * half)
+        return theory.plan(
+            W=space, U=space, V=space, lipschitz_alpha=half, lipschitz_u=half, eps=half / 4
+        )
+
+    assert planned(torch.tensor(0.5)) == planned(0.5)

@@ -158,3 +158,10 @@ def test_minimax_envelope():
     assert "one parameter" in theory.minimax_envelope(0.1, **options, lower_constant=1e-9).vacuous
     with pytest.raises(ValueError, match="eta must exceed"):
         theory.minimax_envelope(0.1, **DIMS, eta=1.5, delta=0.1)
+
+
+@pytest.mark.parametrize("count", [2.5e6, 10**400])
+def test_a_count_may_be_a_plain_number(count):
+    size, dims = Size.from_log(math.log(count)), {"d_W": 1, "d_U": 2}
+    assert theory.accuracy_for(count, **dims) == theory.accuracy_for(size, **dims)
+    assert theory.approximation_rate(count, **dims) == theory.approximation_rate(size, **dims)

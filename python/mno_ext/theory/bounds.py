@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from ..models import MLP, OperatorModel
+from ..models import MLP, ConvBranch, OperatorModel
 from ._checks import positive
 from ._parts import network_rows, networks, peaks
 
@@ -18,7 +18,7 @@ class Bounds:
     """Bounds on a model's stored numbers, which are in standardized units. None leaves one free.
 
     Args:
-        theta: I, on each entry of a learned theta.
+        theta: I, on each entry of a learned theta. A model without one has fixed ones.
         weight: kappa, on each weight and bias of l, b and tau.
         output: R, on each output of l, b and tau, at the inputs given to `project` or `contains`.
     """
@@ -48,12 +48,12 @@ class Bounds:
         """
         rows = self._rows(model, alpha, u, x, standardized)
         parts = networks(model)
-        if rows and not all(isinstance(network, MLP) for network in parts.values()):
+        if rows and not all(isinstance(network, MLP | ConvBranch) for network in parts.values()):
             raise ValueError("an output bound needs the model's own networks, not your modules")
         for name, network in parts.items():
             for parameter in network.parameters():
                 _clamp(parameter, self.weight)
-            if self.output is not None and isinstance(network, MLP):
+            if self.output is not None and isinstance(network, MLP | ConvBranch):
                 excess = peaks(network, rows[name]) / self.output
                 excess = excess.view(model.factors[THETA_AXES[name]], -1).amax(dim=1)
                 _shrink(model, network, THETA_AXES[name], excess)
@@ -105,7 +105,7 @@ def _clamp(values: Tensor, bound: float | None) -> None:
     values.clamp_(-edge.item(), edge.item())
 
 
-def _shrink(model: OperatorModel, network: MLP, axis: int, excess: Tensor) -> None:
+def _shrink(model: OperatorModel, network: MLP | ConvBranch, axis: int, excess: Tensor) -> None:
     """Divide each basis function by its `excess` (rank,) above 1, and multiply theta to match."""
     factor = torch.where(excess > 1 - OUTPUT_MARGIN / 2, excess / (1 - OUTPUT_MARGIN), 1)
     for parameter in network.layers[-1].parameters():

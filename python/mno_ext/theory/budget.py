@@ -219,6 +219,7 @@ def plan(
     """The sizes, error budget and cost of `construct` with the same arguments. It needs no G."""
     positive(eps=eps)
     non_negative(lipschitz_alpha=lipschitz_alpha, lipschitz_u=lipschitz_u)
+    eps, lipschitz_alpha, lipschitz_u = float(eps), float(lipschitz_alpha), float(lipschitz_u)
     counting(max_calls=max_calls)
     one_of(("separable", "concatenated"), form=form)
     one_of(("auto", "product", "simplex"), bumps=bumps)

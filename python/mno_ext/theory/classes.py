@@ -2,14 +2,17 @@
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from ..models import MLP, MNO, DeepONetC, OperatorModel
+from ..models import MLP, MNO, ConvBranch, DeepONetC, OperatorModel
 from ..ops import reference
-from ._parts import network_rows, networks, peaks
+from ._parts import is_warped, network_rows, networks, peaks
 from .convert import BumpLayer
 from .generalization import Architecture, Family
 from .relu import ReluNetwork
@@ -41,9 +44,9 @@ class NetworkClass:
 def _affine_layers(network: nn.Module) -> list[tuple[Tensor, Tensor]]:
     if isinstance(network, BumpLayer):
         network = network.corner
-    if not isinstance(network, MLP | ReluNetwork):
+    if not isinstance(network, MLP | ConvBranch | ReluNetwork):
         raise ValueError(
-            f"only a feed-forward MLP or ReluNetwork has the sizes of Def. 2.2, "
+            "only a model's built-in networks and a ReluNetwork have the sizes of Def. 2.2, "
             f"got {type(network).__name__}"
         )
     return [
@@ -51,28 +54,68 @@ def _affine_layers(network: nn.Module) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-def _nonzeros(layers: list[tuple[Tensor, Tensor]]) -> int:
-    return sum(int(tensor.count_nonzero()) for layer in layers for tensor in layer)
+class _Layer(NamedTuple):
+    """The sizes of one affine layer of Eq. 1."""
+
+    units: int
+    nonzeros: int
+    weight: float
+
+
+def _dense_layer(weight: Tensor, bias: Tensor) -> _Layer:
+    entries = torch.cat([weight.flatten(), bias])
+    return _Layer(len(bias), int(entries.count_nonzero()), entries.abs().max().item())
+
+
+def _convolution_layers(branch: ConvBranch) -> Iterator[_Layer]:
+    """Each convolution, with the averaging before it, as the sparse matrix that it stands for."""
+    grid, axes = branch.grid, len(branch.grid)
+    convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[axes - 1]
+    for layer, window in zip(branch.convolutions, [(1,) * axes, *branch.windows], strict=True):
+        weight, bias = (layer.get_parameter(name).cpu().double() for name in ("weight", "bias"))
+        cells = torch.ones((), dtype=torch.float64)  # how many values each average takes
+        for size, step in zip(grid, window, strict=True):
+            cells = cells[..., None] * (size - torch.arange(0, size, step)).clamp(max=step)
+        grid, taps = tuple(cells.shape), weight.flatten(2).flatten(0, 1)
+        shifts = torch.eye(taps.shape[1], dtype=torch.float64).view(-1, 1, *weight.shape[2:])
+        read = convolve(cells[None], shifts, padding=1).flatten(1)  # by each tap at each place
+        nonzeros = taps.count_nonzero(dim=0).double() @ read.sum(dim=1)
+        shared = taps.abs().amax(dim=0) / read.where(read > 0, math.inf).amin(dim=1)
+        yield _Layer(
+            units=len(bias) * cells.numel(),
+            nonzeros=int(nonzeros) + int(bias.count_nonzero()) * cells.numel(),
+            weight=torch.cat([shared, bias.abs()]).max().item(),
+        )
 
 
 def _is_relu(network: nn.Module) -> bool:
-    return isinstance(network, BumpLayer) or network.activation == "relu"
+    """Whether it has the form of Eq. 1. An affine one has, whatever the model's activation."""
+    affine = isinstance(network, MLP) and len(network.layers) == 1
+    return affine or isinstance(network, BumpLayer) or network.activation == "relu"
 
 
 @torch.no_grad()
 def measure_network(network: nn.Module, rows: Tensor | None = None) -> NetworkClass:
     """The least sizes of Def. 2.2 that hold `network`.
 
-    R is its largest output on `rows` (R, d_1), and infinite without them.
+    R is its largest output on `rows` (R, d_1), and infinite without them. A convolution counts as
+    its full matrix, so a weight counts once for each place where it is applied.
     """
-    *hidden, (weight, bias) = layers = _affine_layers(network)
+    dense = _affine_layers(network)
+    inputs, layers = dense[0][0].shape[1], [_dense_layer(*layer) for layer in dense]
+    if isinstance(network, ConvBranch):
+        inputs, layers = math.prod(network.grid), [*_convolution_layers(network), *layers]
+    hidden, (weight, bias) = layers[:-1], dense[-1]
+    last_row = int((weight.count_nonzero(dim=1) + (bias != 0)).max())
+    if rows is not None:
+        rows = torch.as_tensor(rows, dtype=weight.dtype, device=weight.device)
     return NetworkClass(
-        inputs=layers[0][0].shape[1],
+        inputs=inputs,
         outputs=len(network.offsets) if isinstance(network, BumpLayer) else len(bias),
         depth=len(layers),
-        width=max((len(layer_bias) for _, layer_bias in hidden), default=0),
-        nonzeros=_nonzeros(hidden) + int((weight.count_nonzero(dim=1) + (bias != 0)).max()),
-        weight=torch.stack([t.abs().max() for layer in layers for t in layer]).max().item(),
+        width=max((layer.units for layer in hidden), default=0),
+        nonzeros=sum(layer.nonzeros for layer in hidden) + last_row,
+        weight=torch.tensor([layer.weight for layer in layers], dtype=torch.float64).max().item(),
         output=math.inf if rows is None else peaks(network, rows).max().item(),
     )
 
@@ -118,12 +161,12 @@ def measure(
 
     Weights and outputs are those of the stored networks, which work in standardized units.
     """
-    given = any(values is not None for values in (alpha, u, x))
+    parts, given = networks(model), any(values is not None for values in (alpha, u, x))
     rows = network_rows(model, alpha, u, x, standardized=False) if given else {}
     return ClippedClass(
         clip=math.inf if model.clip is None else model.clip,
         theta=1.0 if model.theta is None else model.theta.abs().max().item(),
-        networks={name: measure_network(n, rows.get(name)) for name, n in networks(model).items()},
+        networks={name: measure_network(n, rows.get(name)) for name, n in parts.items()},
     )
 
 
@@ -156,12 +199,14 @@ def complexity(model: OperatorModel) -> Complexity:
     source, frozen_biases = "Remark 3.18" if isinstance(model, MNO) else "Lemma 3.16", 0
     if isinstance(model, DeepONetC):
         source, frozen_biases = "Lemma 3.21", classes["b"].outputs * classes["b"].width
+    warped = any(is_warped(model, name) for name in ("alpha", "u", "x"))
+    has_features = bool(model.fourier_features or model.periodic or warped)
     return Complexity(
         bound=bound,
         symmetric_bound=bound + 2 * frozen_biases,
         stored=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
         source=source,
-        relu=not model.fourier_features and all(map(_is_relu, networks(model).values())),
+        relu=not has_features and all(map(_is_relu, networks(model).values())),
     )
 
 
@@ -175,19 +220,26 @@ def freeze(
     DeepONetC with neither gives Eq. 4 on the concatenated inputs. It is in float64,
     and in physical units.
     """
-    model = copy.deepcopy(model).to("cpu", torch.float64)
+    model = copy.deepcopy(model).to("cpu", torch.float64).eval()
     sizes = {"alpha": model.alpha_dim, "u": model.u_dim}
-    given = {"alpha": alpha, "u": u}
+    x = torch.as_tensor(x, dtype=torch.float64, device="cpu")
+    given = {
+        part: None if values is None else torch.as_tensor(values, dtype=x.dtype, device="cpu")
+        for part, values in (("alpha", alpha), ("u", u))
+    }
     free = [name for name, size in sizes.items() if size and given[name] is None]
     concatenated = isinstance(model, DeepONetC)
     if not free or (len(free) == 2 and not concatenated):
         raise ValueError("give alpha or u, and leave the other free (Remark 3.7)")
-    if any(values is not None and values.ndim != 1 for values in (alpha, u, x)):
-        raise ValueError("alpha, u and x must each be one vector")
+    if any(v is not None and (v.ndim != 1 or not v.isfinite().all()) for v in (*given.values(), x)):
+        raise ValueError("alpha, u and x must each be one finite vector")
+    for part in free:
+        if is_warped(model, part):
+            raise ValueError(f"the model warps {part} by asinh, so it is no ReLU network of {part}")
     name = "l" if free == ["alpha"] and not concatenated else "b"
     branch = networks(model)[name]
     if not isinstance(branch, MLP) or not _is_relu(branch):
-        raise ValueError(f"the branch {name} must be an MLP with activation='relu'")
+        raise ValueError(f"the branch {name} must be affine, or an MLP with activation='relu'")
 
     # The branch reads an affine function of the free inputs, which joins its first layer.
     free_sizes = [sizes[part] or 0 for part in free]

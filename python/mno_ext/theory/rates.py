@@ -37,6 +37,14 @@ class Size:
     def from_log(cls, log: float) -> "Size":
         return cls(math.log(log) if log > 0 else -math.inf)
 
+    @classmethod
+    def of(cls, count: "Size | float") -> "Size":
+        """`count` itself, or the Size of a plain number."""
+        if isinstance(count, Size):
+            return count
+        positive(count=count)
+        return cls.from_log(math.log(count))
+
     @property
     def log(self) -> float:
         return exp_or_inf(self.log_log)
@@ -143,7 +151,7 @@ def parameter_count(
 
 
 def accuracy_for(
-    count: Size,
+    count: Size | float,
     *,
     d_W: int,
     d_U: int,
@@ -155,7 +163,7 @@ def accuracy_for(
     one_of(STRATEGIES, strategy=strategy)
     counting(d_W=d_W, d_U=d_U)
     positive(constant=constant, d=d)
-    target = count.times(1 / constant).log_log
+    target = Size.of(count).times(1 / constant).log_log
     if not math.isfinite(target):
         raise ValueError(f"count must be finite and above constant={constant:g}, got {count}")
 
@@ -183,7 +191,7 @@ def log_ratio(log_log: float, strategy: str, name: str) -> tuple[float, str | No
 
 
 def approximation_rate(
-    count: Size,
+    count: Size | float,
     *,
     d_W: int,
     d_U: int,
@@ -197,7 +205,7 @@ def approximation_rate(
     """
     counting(d_W=d_W, d_U=d_U)
     positive(constant=constant, bound=bound)
-    ratio, vacuous = log_ratio(count.log_log, strategy, "the count")
+    ratio, vacuous = log_ratio(Size.of(count).log_log, strategy, "the count")
     log = math.log(constant) - ratio / (d_W if strategy == "nested" else max(d_W, d_U))
     if log >= math.log(bound):
         vacuous = f"the zero network already errs by at most bound={bound:g}"

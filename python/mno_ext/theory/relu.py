@@ -23,8 +23,9 @@ class ReluNetwork(nn.Module):
             self.layers.append(layer)
 
     def forward(self, z: Tensor) -> Tensor:
-        """Inputs (..., d_1) to outputs (..., d_2)."""
+        """Inputs (..., d_1) to outputs (..., d_2), in the network's own dtype."""
         *hidden, last = self.layers
+        z = torch.as_tensor(z, dtype=last.get_parameter("weight").dtype)
         for layer in hidden:
             z = layer(z).relu()
         return last(z)

@@ -58,6 +58,8 @@ class LipschitzSpace:
         counting(dim=self.dim)
         positive(half_width=self.half_width, bound=self.bound)
         non_negative(lipschitz=self.lipschitz)
+        for name in ("half_width", "lipschitz", "bound"):  # a float32 scalar would round the budget
+            object.__setattr__(self, name, float(getattr(self, name)))
 
     @property
     def volume(self) -> float:
