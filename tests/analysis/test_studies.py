@@ -11,7 +11,7 @@ from mno_ext.analysis import Study, study
 from mno_ext.analysis.studies import Setting, mean_interval, ratio_interval, running
 from mno_ext.analysis.studies.results import Run
 from mno_ext.analysis.studies.sources import Sampled, Subsets
-from mno_ext.theory import generalization_rate
+from mno_ext.theory import Bounds, generalization_rate
 
 TINY = {"steps": 2, "repeats": 2, "progress": False, "ranks": (2, 4, 4)}
 BASE = Setting(64, 16, None, 0.0, None)
@@ -75,6 +75,16 @@ def test_the_error_is_def_2_7_on_fresh_noise_free_pairs():
         squared = (model(test.alpha[:, None], test.u, test.x) - test.y).square().mean()
     assert found.errors()[1] == pytest.approx(float(squared), rel=1e-4)
     assert found.estimate().value == pytest.approx(np.mean(found.errors()))
+
+
+def test_a_bounded_study_resumes_only_with_its_bounds_and_says_why_it_has_no_rate(tmp_path):
+    def run(theta, **options):
+        sweep, bounds = {"n_alpha": [8, 16]}, Bounds(theta=theta)
+        return study(labelled(), sweep, width=4, bounds=bounds, out=tmp_path, **TINY, **options)
+
+    assert "rate is not shown: it needs two values of n_alpha from 16" in str(run(0.5))
+    with pytest.raises(ValueError, match=r"options was .*'theta': 0\.5"):
+        run(0.25, resume=True)
 
 
 def test_subsets_are_nested_keep_their_labels_and_avoid_the_test_tasks():

@@ -177,7 +177,12 @@ class Study:
         if self.theory():
             parts.append(
                 f"Theory is the worst-case rate of Theorem 3.4 with d = {max(self.d_W, self.d_U)}. "
-                "Its constant is unknown and matched to the first value, so only its shape counts."
+                "Its constant is unknown and matched to its first row, so only its shape counts."
+            )
+        elif "n_alpha" in swept:
+            parts.append(
+                f"Theorem 3.4's rate is not shown: it needs two values of n_alpha from {RATE_FROM} "
+                "up, because below that its formula worsens as tasks are added."
             )
         return "\n\n".join([*parts, f"New tasks, or more inputs per task? {self.advice.text}"])
 

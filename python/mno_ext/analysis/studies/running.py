@@ -23,6 +23,7 @@ from mno_ext.analysis.studies.sources import Sampled, Subsets
 from mno_ext.data import Dataset
 from mno_ext.models import MODELS
 from mno_ext.problems import Problem
+from mno_ext.theory import Bounds
 
 REPEATS, STEPS = 5, 1000
 
@@ -62,7 +63,7 @@ def study(
         out: A folder for the journal, which is saved after every fit, and the table and plot.
         resume: Keep the fits already in `out`. Of the settings, only `repeats` may have grown.
         overwrite: Replace a study that is in `out`.
-        options: Further arguments for `fit`, such as `ranks` or `learning_rate`.
+        options: Further arguments for `fit`, such as `ranks`, `learning_rate` or `bounds`.
     """
     repeats, steps = checked("repeats", repeats, 2), checked("steps", steps)
     seed = checked("seed", seed, 0)
@@ -70,8 +71,9 @@ def study(
         raise ValueError(f"model must be one of {', '.join(MODELS)}, got {model!r}")
     if resume and (out is None or overwrite):
         raise ValueError("resume needs a folder in out, and rules out overwrite")
+    recorded = {k: asdict(v) if isinstance(v, Bounds) else v for k, v in options.items()}
     try:
-        json.dumps(options)
+        json.dumps(recorded)
     except TypeError as error:  # a module would also carry its weights from one fit to the next
         raise ValueError(f"options for fit must be plain numbers, text or lists: {error}") from None
     if not isinstance(source, (str, Problem, Dataset)):
@@ -86,7 +88,7 @@ def study(
             raise ValueError("every setting needs at least two samples, one of them to validate")
 
     identity = {"source": sets.identity, "model": model, "steps": steps, "seed": seed}
-    identity |= {**asdict(base), "sweep": sweeps, "options": options}
+    identity |= {**asdict(base), "sweep": sweeps, "options": recorded}
     folder, runs = None if out is None else Path(out), []
     if folder is not None:
         runs = files.open_folder(folder, identity, repeats, resume=resume, overwrite=overwrite)
