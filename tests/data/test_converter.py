@@ -4,13 +4,14 @@ import itertools
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from mno_ext.data import load_data
-from mno_ext.data.conversion import Axis, Grid, Request, convert, parts
+from mno_ext.data.conversion import Axis, Grid, Request, convert, inspect, parts
 
 RNG = np.random.default_rng(0)
 FIELD = RNG.normal(size=(5, 6))
@@ -224,3 +225,62 @@ def test_the_source_is_never_overwritten():
     np.savez("out.npz", a=FIELD)
     with pytest.raises(ValueError, match="one of the files to convert"):
         converted(["out.npz"], u="a[sample,i]", y="a[sample,i]")
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [("0.25", "0.5", "0.75"), ("0.002", "0.01", "0.1"), ("-2", "-1", "1"), ("1e-3", "1e-2", "1")],
+)
+def test_files_pair_with_a_list_in_the_order_of_their_numbers(numbers):
+    values = np.array(numbers, float)
+    np.save("params.npy", values)
+    for number, value in zip(numbers, values, strict=True):
+        np.save(f"sol_{number}.npy", np.full(4, value))
+    files = ["params.npy", *sorted(f"sol_{number}.npy" for number in numbers)]
+    data = converted(files, alpha="params[file]", y="sol_*[x]")
+    np.testing.assert_array_equal(data.alpha[:, 0], data.y[:, 0])
+
+
+def test_a_number_in_a_name_is_read_whole():
+    names = ["nu0p25.npz", "nu1,5.npz", "nu2_001.npz", "nu0_01.npz"]
+    for name in names:
+        np.savez(name, sol=FIELD[0])
+    data = converted(names[:3], alpha="filename@nu", y="sol[x]")
+    assert data.alpha[:, 0].tolist() == [0.25, 1.5, 2]
+    with pytest.raises(ValueError, match=r"could be 0\.01 or 0"):
+        converted(names, alpha="filename@nu", y="sol[x]")
+    assert inspect(names).arrays
+
+
+def test_points_that_are_cut_in_brackets_keep_their_coordinates():
+    request = {"u": "a[sample,i]", "y": "a[sample,x=1::2]"}
+    assert converted({"a": FIELD}, **request).x[:, 0].tolist() == [1 / 6, 3 / 6, 5 / 6]
+    with pytest.raises(ValueError, match=r"all 6 points .* or the 3 that are kept"):
+        converted({"a": FIELD}, **request, grids={"x": Grid(0, 1)})
+    data = converted({"a": FIELD}, **request, grids={"x": Grid(0, 1, 3)})
+    assert data.x[:, 0].tolist() == [0, 0.5, 1]
+
+
+@pytest.mark.parametrize("runs", [("1.1", "1.10"), (10**17 + 1, 10**17 + 2)])
+def test_names_of_runs_that_look_like_one_number_stay_apart(runs):
+    rows = [f"{runs[k // 2]},1,{k},{k + 5}" for k in range(4)]
+    Path("tall.csv").write_text("\n".join(["run,a,x,y", *rows]))
+    data = converted(["tall.csv"], group="run[row]", alpha="a", x="x", y="y[row]")
+    assert data.y.tolist() == [[5, 6], [7, 8]]
+
+
+def test_spoilt_numbers_are_not_offered_as_labels():
+    Path("wide.csv").write_text("a,y\n1,2\n3,4\nTotal,6\n")
+    with pytest.raises(ValueError, match=r"'Total' in line 4$"):
+        converted(["wide.csv"], alpha="a", y="y")
+
+
+def test_plain_hdf5_is_unpacked_like_netcdf():
+    with h5py.File("in.h5", "w") as file:
+        file["a"] = np.float32([1, -999.9])
+        file["a"].attrs["missing_value"] = -999.9
+        file["T"] = np.int16([[2, -9999, 4], [6, 8, 10]])
+        file["T"].attrs.update(scale_factor=0.5, add_offset=[273.0], _FillValue=np.int16(-9999))
+    data = converted(["in.h5"], alpha="a[sample]", y="T[sample,x]", mask_missing=True, fill=7)
+    np.testing.assert_array_equal(data.y, [[274, np.nan, 275], [276, 277, 278]])
+    assert data.alpha[:, 0].tolist() == [1, 7]

@@ -57,7 +57,9 @@ def test_any_dialect(read, values, marks, title, units, blank, margins, ending, 
         ("Title\nnu;-0,5;0,5\n1;2;3\n", {"nu": [1], "*": [[2, 3]], "*@header": [-0.5, 0.5]}),
         (",0,1\n7,2.5,3\n8,4,5\n", {"column0": [7, 8], "*": [[2.5, 3], [4, 5]]}),
         ("a,b\n1,#DIV/0!\n2,3\n", {"a": [1, 2], "b": "holds text, such as '#DIV/0!' in line 2"}),
-        ("a;b\n0,5;1.234\n" + "1;2\n" * 3, {"b": "holds text, such as '1.234' in line 2"}),
+        ("x p\n0.5D+01 1.0d-02\n-2.5D+00 3\n", {"x": [5, -2.5], "p": [0.01, 3]}),
+        ("a,b\n<0.1,5%\n2,3\n", {"a": "holds text, such as '<0.1' in line 2"}),
+        ("a,b\n1/s,10^3 Pa\n2,3\n", {"a": [2], "b": [3]}),
         ("a,a\n1,2\n", {"a": "is the name of several columns"}),
     ],
 )
@@ -71,6 +73,9 @@ def test_layouts(read, text, expected):
         ("a;b\n1,234;2\n", r"1\.234 \(pass --decimal ,\) or 1234", {"decimal": ","}, [1.234]),
         ("1,5\n2,5\n", "two columns of integers .* or one", {"delimiter": ";"}, [[1.5], [2.5]]),
         ("0,1,2,3\n5,1,4,2\n", r"--header 1\) or be values", {"header": 1}, [5]),
+        ("a;b\n1.234;2\n980;3\n", r"1234 \(pass --decimal ,", {"decimal": ","}, [1234, 980]),
+        ("0,1,2\n1.5,0.5,2\n", r"--header 1\) or be values", {"header": 1}, [1.5]),
+        ("0,2,4,6,8,10,12,14,16,18\n1,2,4,8,9,11,20,21,30,50\n", "--header 1", {"header": 1}, [1]),
         ("a;b\n0,5;0.5\n", "mixes decimal points", {"decimal": ","}, [0.5]),
     ],
 )
@@ -84,6 +89,8 @@ def test_two_readings_are_both_named(read, text, message, remedy, expected):
     ("text", "message"),
     [
         ("", "no table of numbers"),
+        ("a b y\n1 2 nan\n2   4\n3 4 5\n", "2 cells in line 3 for 3 names"),
+        ("Run number  x  y\n1 2 3\n2 3 4\n", "3 cells in line 2 for 4 names"),
         ("a,b\n0,5,1,5\n", "more cells in line 2 than names in line 1"),
         ("a,b\n" + "1,2\n" * 300 + "1,2,3\n", "Expected 2 fields in line 302"),
     ],
@@ -97,3 +104,10 @@ def test_another_encoding_is_named(read):
     with pytest.raises(ValueError, match=r"not utf-8 text.*--encoding"):
         read("°C;p\n1;2\n", "cp1252")
     assert read("°C;p\n1;2\n", "cp1252", encoding="cp1252") == {"°C": [1], "p": [2]}
+    assert read("°C\tp\r\n1,5\t2\r\n", "utf-16", encoding="utf-16") == {"°C": [1.5], "p": [2]}
+
+
+def test_thousands_are_read_when_the_decimal_mark_is_stated(read):
+    text = "a;b\n0,5;1.234\n1;2\n"
+    assert read(text)["b"].endswith("in line 2; if '.' marks thousands, pass --decimal ,")
+    assert read(text, decimal=",")["b"] == [1234, 2]

@@ -98,7 +98,8 @@ def _print_table(rows: list[Any]) -> None:
 
 
 def _read_options(arguments: Namespace) -> ReadOptions:
-    return ReadOptions(**{f.name: getattr(arguments, f.name) for f in fields(ReadOptions)})
+    names = [field.name for field in fields(ReadOptions) if field.name in arguments]
+    return ReadOptions(**{name: getattr(arguments, name) for name in names})
 
 
 def _checked(parse: Callable[[str], T], example: str) -> Callable[[str], T]:

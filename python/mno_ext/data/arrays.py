@@ -32,13 +32,17 @@ class Refused(ValueError):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`header` is the line of a table that names its columns, from 1, or 0 if none does."""
+    """`header` is the line of a table that names its columns, from 1, or 0 if none does.
+
+    The columns named in `texts` stay text, even if they look like numbers.
+    """
 
     allow_pickle: bool = False
     encoding: str = "utf-8-sig"
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
+    texts: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

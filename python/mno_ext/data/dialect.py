@@ -15,7 +15,10 @@ MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "null", 
 OTHER_MARK = {".": ",", ",": "."}
 # The lines that are looked at: the larger number, unless they are very long.
 _FEWEST_LINES, _MOST_LINES, _MOST_CHARACTERS = 20, 200, 100_000
-_NUMBER = re.compile(r"[-+]?((\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?|inf)", re.IGNORECASE)
+EXPONENT = r"(?:[eE][-+]?\d+|[dD][-+]\d+)?"  # Fortran writes 1.5D+03
+_NUMBER = re.compile(rf"[-+]?((\d[\d.,]*|[.,]\d+){EXPONENT}|inf)", re.IGNORECASE)
+# Values that are no numbers, such as <0.1, 5%, 2.5 m and #DIV/0!. They must not pass for units.
+_SPOILT = re.compile(r"[<>~$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%€]|-?\d+[.,]\d+ ?\w+|#[A-Z/0]+[!?]")
 _COMMENT = re.compile("^[#%] +")
 
 Rows = dict[int, list[str]]  # the cells of the lines that are not blank, by line number from 1
@@ -81,10 +84,12 @@ def _find_header(rows: Rows, comments: set[int], header: int | None) -> tuple[in
     } | {line: set() for line in comments}
     if not any(numbers.values()):
         raise Refused("holds no table of numbers")
+    spoilt = {line for line, cells in rows.items() if any(map(_SPOILT.fullmatch, cells))} - comments
+    starts = [line for line in rows if numbers[line] or line in spoilt]
     if header:
         if header not in rows:
             raise Refused(f"has no names in line {header}")
-        if not (below := [line for line in rows if line > header and numbers[line]]):
+        if not (below := [line for line in starts if line > header]):
             raise Refused(f"has no numbers below line {header}")
         return header, below[0]
 
@@ -112,13 +117,17 @@ def _find_header(rows: Rows, comments: set[int], header: int | None) -> tuple[in
     ]
     if named and header is None:
         header = min(named, key=lambda k: (len(rows[k]) != width, -filled[k], len(numbers[k])))
-        return header, next(line for line in rows if line > header and numbers[line])
+        return header, next(line for line in starts if line > header)
     if header is None and len(values) > 1:
         first, second = (_steps(rows[line]) for line in values[:2])
         rising = len(first) > 0 and (first > 0).all()
         if rising and rows[values[0]][0] == "" != rows[values[1]][0]:  # over a column of row names
             return values[0], values[1]
-        if _like_coordinates(first) and not _like_coordinates(second):
+        top, below = (rows[line] for line in values[:2])
+        counts = top == list(map(str, range(len(top))))  # as pandas names columns by default
+        if _orderliness(first) > _orderliness(second) or (
+            counts and rising and not all(cell.lstrip("-").isdigit() for cell in below)
+        ):
             raise Refused(
                 f"starts with rising numbers, which could name the columns (pass --header "
                 f"{values[0]}) or be values (pass --header 0)"
@@ -133,15 +142,19 @@ def _only_values(cells: list[str]) -> bool:
 
 
 def _steps(cells: list[str]) -> np.ndarray:
-    plain = (cell.replace(",", ".") for cell in cells if _NUMBER.fullmatch(cell))
+    plain = (
+        cell.replace(",", ".").lower().replace("d", "e")
+        for cell in cells
+        if _NUMBER.fullmatch(cell)
+    )
     return np.diff([float(cell) for cell in plain if cell.count(".") < 2])
 
 
-def _like_coordinates(steps: np.ndarray) -> bool:
-    """Rising in a way that values seldom do by chance: for long, or evenly."""
+def _orderliness(steps: np.ndarray) -> int:
+    """How much like coordinates numbers are: 2 if they rise evenly, 1 if for long, or else 0."""
     if len(steps) < 3 or not (steps > 0).all():
-        return False
-    return len(steps) > 8 or np.allclose(steps, steps[0], rtol=0.05, atol=0)
+        return 0
+    return 2 if np.allclose(steps, steps[0], rtol=0.05, atol=0) else int(len(steps) > 8)
 
 
 def thousands(separator: str) -> str:

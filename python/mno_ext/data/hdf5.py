@@ -21,6 +21,8 @@ from mno_ext.data.arrays import (
 # Chunks often span many samples. Without room for a whole layer of them, each would be
 # decompressed again for every block of samples.
 _CHUNK_CACHE = {"rdcc_nbytes": 192 << 20, "rdcc_nslots": 20011}
+_PACKING = {"scale_factor": np.float32(1), "add_offset": np.float32(0)}
+_CONVENTIONS = (*_PACKING, "_FillValue", "missing_value")
 
 
 def open_hdf5(path: Path, stack: ExitStack) -> Any:
@@ -42,7 +44,8 @@ def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tu
         elif (node := file.get(name)) is not None:
             if isinstance(node, h5py.Dataset):
                 for field in node.dtype.names or [None]:
-                    yield child(name, field) if field else name, dataset(node, size, field)
+                    array = dataset(node, size, field)
+                    yield (child(name, field), array) if field else (name, _unpacked(array, node))
             yield from _attributes(name, node)
 
 
@@ -73,6 +76,27 @@ def dataset(node: Any, file_size: int, field: str | None = None) -> Array:
         return values[(*index[:-1], slice(index[-1].start, index[-1].stop))][..., :: index[-1].step]
 
     return Array(shape, dtype, fetch)
+
+
+def _unpacked(array: Array, node: Any) -> Array:
+    """Follow the attributes of netCDF's conventions, which plain HDF5 files also carry."""
+    keys = [key for key in _CONVENTIONS if key in node.attrs]
+    found = {key: np.asarray(node.attrs[key]).ravel() for key in keys}
+    found = {key: value for key, value in found.items() if value.dtype.kind in "iuf" and value.size}
+    if not found or array.problem or array.dtype.kind not in "iuf":
+        return array
+    packing = [found.pop(key, [neutral])[0] for key, neutral in _PACKING.items()]
+    dtype = np.result_type(array.dtype, np.float32, *packing)
+    missing = np.concatenate([np.empty(0, array.dtype), *found.values()])
+    if array.dtype.kind == "f":  # the attribute may have more digits than the values
+        missing = missing.astype(array.dtype)
+
+    def fetch(index: Index) -> np.ndarray:
+        values = array.read(index)
+        unpacked = values.astype(dtype) * packing[0] + packing[1]
+        return np.where(np.isin(values, missing), dtype.type("nan"), unpacked)
+
+    return Array(array.shape, dtype, fetch)
 
 
 def _written(node: Any) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib import format as npy
 
 from mno_ext.data.arrays import (
-    MAX_BYTES,
     PICKLED,
     Array,
     Index,
@@ -23,8 +22,6 @@ from mno_ext.data.arrays import (
     too_large,
     unreadable,
 )
-
-__all__ = ["MAX_BYTES", "read_npy", "read_npz"]
 
 # A larger array is read in pieces from disk, rather than kept in memory between reads.
 KEPT_BYTES = 256 << 20

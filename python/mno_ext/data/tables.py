@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from mno_ext.data.arrays import Array, ReadOptions, Refused, in_memory, unreadable
-from mno_ext.data.dialect import MISSING, OTHER_MARK, find_dialect, thousands
+from mno_ext.data.dialect import EXPONENT, MISSING, OTHER_MARK, find_dialect, thousands
 
 ROWS = "(rows)"  # the name of a table's first axis
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
@@ -73,6 +73,7 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
     delimiter, decimal, titles, header, start, width = find_dialect(path, options)
     # From 3.1 pandas rounds correctly by default, and has no such option.
     old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
+    texts = {k: str for k, title in enumerate(titles) if title in options.texts}
     with path.open(encoding=options.encoding) as file:
         for _ in range(start - 1):
             file.readline()
@@ -82,6 +83,7 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
                 sep=r"\s+" if delimiter == " " else delimiter,
                 decimal=decimal,
                 names=range(width),
+                dtype=texts,
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 keep_default_na=False,
@@ -95,9 +97,17 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
             raise Refused(f"is not one table: {detail}") from None
     table.index += start
     table = table.dropna(how="all")
+    if header and delimiter == " ":
+        _check_gaps(path, options, set(table.index[table[len(titles) - 1].isna()]), len(titles))
     filled = table.notna().any().to_numpy()
+
+    def column(k: int) -> Array:
+        if k in texts:
+            return in_memory(table[k].fillna("").str.strip().to_numpy(str), (ROWS,))
+        return _column(table[k], decimal, stated=bool(options.decimal))
+
     if not header:
-        return None, [_column(table[k], decimal) for k in range(width) if filled[k]]
+        return None, [column(k) for k in range(width) if filled[k]]
     if (extra := np.flatnonzero(filled[len(titles) :])).size:
         line = table[len(titles) + extra[0]].first_valid_index()
         raise Refused(
@@ -105,23 +115,37 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
             "cells, decimal commas need quotes, and if that line is a title, pass --header 0"
         )
     kept = [k for k, title in enumerate(titles) if title or filled[k]]
-    return [titles[k] or f"column{k}" for k in kept], [_column(table[k], decimal) for k in kept]
+    return [titles[k] or f"column{k}" for k in kept], list(map(column, kept))
 
 
-def _column(cells: Any, decimal: str) -> Array:
+def _check_gaps(path: Path, options: ReadOptions, suspects: set[int], width: int) -> None:
+    """Where spaces part the cells, an empty cell or a space in a name shifts those after it."""
+    with path.open(encoding=options.encoding) as file:
+        for number, line in enumerate(itertools.islice(file, max(suspects, default=0)), 1):
+            if number in suspects and (cells := len(line.split())) < width:
+                raise Refused(
+                    f"has {cells} cells in line {number} for {width} names, and spaces do not tell "
+                    "which is left out; write nan in empty cells, and names without spaces"
+                )
+
+
+def _column(cells: Any, decimal: str, stated: bool) -> Array:
     """Numbers; or text, with the first cell that is not a number for its problem."""
     if cells.dtype.kind in "biuf":
         return in_memory(cells.to_numpy(), (ROWS,))
     text = cells.fillna("").astype(str).str.strip()
     separator = OTHER_MARK[decimal]
     grouped = text.str.fullmatch(thousands(separator))
-    plain = text.str.fullmatch(rf"[-+]?(?:\d+[{decimal}]?\d*|[{decimal}]\d+)(?:[eE][-+]?\d+)?|")
-    # 1.234 among decimal commas is a thousand only if its column says so, as 1.234,5 does.
-    if (text[grouped].str.count("[.,]") > 1).any():
+    plain = text.str.fullmatch(rf"[-+]?(?:\d+[{decimal}]?\d*|[{decimal}]\d+){EXPONENT}|")
+    # 1.234 among decimal commas is a thousand only if the user says so, or 1.234,5 does.
+    if stated or (text[grouped].str.count("[.,]") > 1).any():
         plain |= grouped
     if plain.all():
-        digits = text.str.replace(separator, "").str.replace(decimal, ".").replace("", "nan")
+        digits = text.str.replace(separator, "").str.replace(decimal, ".")
+        digits = digits.str.replace("[dD]", "e", regex=True).replace("", "nan")
         return in_memory(digits.to_numpy(str).astype(float), (ROWS,))
     line = plain.idxmin()
     problem = f"holds text, such as {text[line][:40]!r} in line {line}"
+    if (plain | grouped).all():
+        problem += f"; if {separator!r} marks thousands, pass --decimal {decimal}"
     return replace(in_memory(text.to_numpy(str), (ROWS,)), problem=problem)

@@ -10,17 +10,20 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
-from mno_ext.data.arrays import Array, Index, ReadOptions, in_memory
+from mno_ext.data.arrays import Array, Index, ReadOptions, in_memory, unreadable
 from mno_ext.data.files import listed
 from mno_ext.data.source import Source
 from mno_ext.data.tables import joined
 
 FILENAME = "filename@"
-_NAMED_NUMBER = re.compile(r"([A-Za-z]+)[_=]?(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)")
+_UNSIGNED = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
+_NAMED_NUMBER = re.compile(rf"([A-Za-z]+)[_=]?(-?{_UNSIGNED})(_\d+)?")
+_NUMBER = re.compile(rf"((?:(?<![^\W_])-)?{_UNSIGNED})")  # run-2 has no sign, but a_-2 has
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,16 @@ class Match:
 Unit = list[Match]  # one for each name that was asked for
 
 
-def natural(text: object) -> list[tuple[str, int]]:
-    """A sort key that puts run_2 before run_10."""
-    return [(word, int(digits or -1)) for word, digits in re.findall(r"(\D*)(\d*)", str(text))]
+def natural(text: object) -> list[str | Decimal]:
+    """A sort key that puts run_2 before run_10, and nu_0.25 before nu_0.5."""
+    pieces = _NUMBER.split(str(text))
+    return [_value(piece) if k % 2 else piece for k, piece in enumerate(pieces)]
+
+
+def _value(number: str) -> Decimal:
+    """Exact for integers, because long serial numbers differ in their last digits."""
+    text = re.sub("[,p]", ".", number)
+    return Decimal(text if text.isdigit() else float(text))
 
 
 class Catalog:
@@ -133,9 +143,11 @@ def _numbers_in_names(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     groups = dict.fromkeys(name.split("/")[0] for name in arrays if "/" in name)
     texts += [(f"{group}@", group) for group in groups if "." in group or len(groups) > 2]
     return {
-        prefix + key: in_memory(np.array(float(number)))
+        prefix + key: unreadable(f"could be {number}.{rest[1:]} or 0; write a point in the name")
+        if rest and number.lstrip("-") == "0"
+        else in_memory(np.array(float(_value(number))))
         for prefix, text in texts
-        for key, number in _NAMED_NUMBER.findall(text)
+        for key, number, rest in _NAMED_NUMBER.findall(text)
     }
 
 

@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +45,23 @@ def convert(
     """Write `out`, which appears only if every value was read and found sound."""
     if Path(out).exists() and any(Path(out).samefile(path) for path in paths):
         raise ValueError(f"{out} is one of the files to convert; choose another --out")
-    with closing(Catalog(paths, options or ReadOptions())) as catalog:
+    options = replace(options or ReadOptions(), texts=_identifiers(request))
+    with closing(Catalog(paths, options)) as catalog:
         parts = _Parts(catalog, request)
         catalog.warn_of_unused(parts.units)
         plan = _Plan(parts)
         with write_arrays(out, overwrite) as writer:
             return _write(parts, plan, writer, progress)
+
+
+def _identifiers(request: Request) -> frozenset[str]:
+    """The columns that only name samples. As numbers, runs 1.1 and 1.10 would be one."""
+
+    def names(*roles: str) -> set[str]:
+        texts = [text for role in roles for text in getattr(request, role)]
+        return {*texts, *(text.rsplit("[", 1)[0] for text in texts)}
+
+    return frozenset(names("group") - names(*INPUTS, "x", "y", "mask"))
 
 
 class _Parts:
@@ -97,7 +108,7 @@ class _Parts:
         if not array.problem or (array.is_text and as_labels):
             return
         hint = ""
-        if array.is_text and spec.role in INPUTS and (labels := labels_of(match)):
+        if array.is_text and spec.role in INPUTS and are_words(labels := labels_of(match)):
             hint = f"; if these are labels, pass {shlex.join(['--labels', spec.name, *labels])}"
         raise ValueError(f"{match} {array.problem}{hint}")
 
@@ -133,6 +144,12 @@ def labels_of(match: Match) -> list[str]:
     """The distinct texts of a column, if they are few."""
     labels = np.unique(match.array.read()).tolist()
     return labels if len(labels) <= MAX_LABELS and "" not in labels else []
+
+
+def are_words(labels: Sequence[str]) -> bool:
+    """As opposed to numbers that a few texts have spoilt."""
+    numbers = sum(label.replace(".", "").replace(",", "").lstrip("-").isdigit() for label in labels)
+    return 2 * numbers < len(labels)
 
 
 class _Plan:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
-from mno_ext.data.conversion.converter import labels_of
+from mno_ext.data.conversion.converter import are_words, labels_of
 from mno_ext.data.conversion.evidence import missing_values, varies
 from mno_ext.data.conversion.guess import Guess
 from mno_ext.data.conversion.listing import Entry
@@ -69,13 +69,8 @@ def _is_parameter(entry: Entry) -> bool:
     """Numbers, or a few labels that recur; not an identifier, nor numbers spoilt by a text."""
     if not entry.array.is_text:
         return kind(entry.name) != "id"
-    labels = labels_of(entry.matches[0]) if entry.matches[0].array.is_text else []
-    words = sum(
-        not label.replace(".", "").replace(",", "").lstrip("-").isdigit() for label in labels
-    )
-    return (
-        kind(entry.name) != "id" and 2 * words > len(labels) and 2 * len(labels) <= entry.array.size
-    )
+    labels = labels_of(entry.matches[0])
+    return kind(entry.name) != "id" and are_words(labels) and 2 * len(labels) <= entry.array.size
 
 
 def _header(run: Entry) -> list[Spec]:

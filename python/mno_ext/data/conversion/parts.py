@@ -41,7 +41,7 @@ class Part:
     def __init__(self, views: Views, request: Request) -> None:
         self.request = request
         sizes = _agreed_sizes(views, request)
-        views = views | {"x": views["x"] + _grids(views["x"], sizes, request)}
+        views = views | {"x": views["x"] + _grids(views, sizes, request)}
         views, unused = _sliced(views, request.slices)
         if ROW in sizes:
             views, unused = _sliced(gather_rows(views, request), unused)
@@ -179,8 +179,14 @@ def _agreed_sizes(views: Views, request: Request) -> dict[str, int]:
     return sizes
 
 
-def _grids(given: Sequence[View], sizes: dict[str, int], request: Request) -> list[View]:
-    """Coordinates for the point axes that have none: j / n, which a stride leaves in place."""
+def _grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
+    """Coordinates for the point axes that have none: j / n, which a slice leaves in place."""
+    given = views["x"]
+    places = {
+        name: (kept, size)
+        for view in views["y"][:1]
+        for name, kept, size in zip(view.names, view.ranges, view.array.shape, strict=True)
+    }
     covered = {name for view in given for name in view.sizes}
     free = {
         name: size for name, size in sizes.items() if is_point_axis(name) and name not in covered
@@ -198,10 +204,16 @@ def _grids(given: Sequence[View], sizes: dict[str, int], request: Request) -> li
     check_memory("the grid", 8 * sum(free.values()))
     grids = []
     for name, size in free.items():
+        kept, whole = places.get(name, (range(size), size))
         if ends := request.grids.get(name):
+            if size != whole and not ends.size:
+                raise ValueError(
+                    f"--grid {name} could span all {whole} points (cut them with --slice, not in "
+                    f"the brackets) or the {size} that are kept (add :{size} to the grid)"
+                )
             label, values = f"{ends.start:g} to {ends.stop:g}", np.linspace(*ends[:2], size)
         else:
-            label, values = f"index / {size}", np.arange(size) / size
+            label, values = f"index / {whole}", np.arange(kept.start, kept.stop, kept.step) / whole
         grids.append(view_of(f"({label})", values, [name]))
     if not given and not grids:
         if not request.y:

@@ -96,7 +96,8 @@ def _only_counts(entry: Entry) -> bool:
     if entry.name.endswith("@header"):
         numbers = entry.array.read().tolist()
     elif entry.name.startswith(FILENAME) or ("@" in entry.name and kind(entry.name) != "parameter"):
-        numbers = sorted({m.array.read().item() for m in entry.matches if m.array.size == 1})
+        arrays = [match.array for match in entry.matches if not match.array.problem]
+        numbers = sorted({array.read().item() for array in arrays if array.size == 1})
     else:
         return False
     return len(numbers) > 2 and numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
