@@ -123,10 +123,10 @@ def _find_header(rows: Rows, comments: set[int], header: int | None) -> tuple[in
         rising = len(first) > 0 and (first > 0).all()
         if rising and rows[values[0]][0] == "" != rows[values[1]][0]:  # over a column of row names
             return values[0], values[1]
-        top, below = (rows[line] for line in values[:2])
+        top, under = (rows[line] for line in values[:2])
         counts = top == list(map(str, range(len(top))))  # as pandas names columns by default
         if _orderliness(first) > _orderliness(second) or (
-            counts and rising and not all(cell.lstrip("-").isdigit() for cell in below)
+            counts and rising and not all(cell.lstrip("-").isdigit() for cell in under)
         ):
             raise Refused(
                 f"starts with rising numbers, which could name the columns (pass --header "
