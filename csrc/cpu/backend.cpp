@@ -1,6 +1,8 @@
 // Shares each call among torch's threads.
 #include "../backend.h"
 
+#include <atomic>
+
 #include "runtime.h"
 
 namespace mno::backend {
@@ -12,6 +14,12 @@ using cpu::kTile;
 constexpr double kWorkPerThread = 2e5;
 // A float that is only read and added takes as long as this many multiply-adds.
 constexpr double kWorkPerLoad = 16;
+
+// A long job is cut into several parts for each thread, so that a slow core takes fewer. A part of
+// this much work hides the cost of its own copy of the gradients.
+constexpr double kWorkPerPart = 2e7, kPartsPerThread = 16;
+// A part adds at most this many tiles into one float, which bounds the rounding error.
+constexpr Index kTilesPerPart = 1024;
 
 Index workers_for(double work, const Context& context) {
   return static_cast<Index>(lesser<double>(context.threads, 1 + work / kWorkPerThread));
@@ -35,7 +43,13 @@ std::vector<Grain> grains(const std::vector<Network>& networks, Context& context
     work *= static_cast<double>(net.groups) * round_up(net.points, cpu::kMostLanes);
     // Many rows at few points are better split by rows, so that tiles stay whole.
     const Index points = net.rows() > 4 * kTile ? kTile : cpu::kMostLanes;
-    found.push_back({workers_for(work, context), points, 4 * kTile});
+    const Index threads = workers_for(work, context);
+    // Each part of a shared group also needs a copy of the head's gradient.
+    const Index balance =
+        net.groups == 1 ? 1 : lesser(kPartsPerThread, 1 + work / kWorkPerPart / threads);
+    const Index tiles = net.groups * ceil_div(net.points, kTile);
+    const Index parts = greater(balance, ceil_div(tiles, kTilesPerPart * threads));
+    found.push_back({parts * threads, points, 4 * kTile});
   }
   return found;
 }
@@ -47,10 +61,15 @@ void run(const std::vector<Job>& jobs, Context& context) {
     size = greater(size, kernels.network_scratch(job.network));
     workers = greater(workers, job.schedule.workers);
   }
-  float* scratch = context.allocate(workers * size);
-  cpu::parallel(workers, [&](Index worker) {
-    for (const Job& job : jobs) {
-      if (worker < job.schedule.workers) kernels.network(job, worker, scratch + worker * size);
+  const Index threads = lesser<Index>(workers, context.threads);
+  float* scratch = context.allocate(threads * size);
+  // Which thread does a worker's share changes no bit of the result.
+  std::atomic<Index> next = 0;
+  cpu::parallel(threads, [&](Index thread) {
+    for (Index worker; (worker = next++) < workers;) {
+      for (const Job& job : jobs) {
+        if (worker < job.schedule.workers) kernels.network(job, worker, scratch + thread * size);
+      }
     }
   });
 }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with MNO_ISA as its name.
 #include "contraction_kernels.h"
 #include "network_kernel.h"
+#include "sparse_kernel.h"
 
 #define MNO_QUOTE(name) #name
 #define MNO_NAME(name) MNO_QUOTE(name)

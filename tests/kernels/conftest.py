@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from emulation.harness import emulated
 
 import mno_ext as mno
+from emulation.harness import emulated
 from mno_ext.ops import choice, libraries
 
 # Rounding the operands of each product to 24, 11 or 8 bits, over a dozen products.
@@ -38,6 +38,8 @@ def machine(request, monkeypatch):
             pytest.skip(f"this processor has no {variant}")
         request.addfinalizer(lambda isa=library.isa(): libraries.use_instruction_set(isa))
         libraries.use_instruction_set(variant)
+        # The kernels cut their work for this many threads, however many torch really runs.
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     else:
         if kind == "gpu" and not torch.cuda.is_available():
             pytest.skip("no GPU")

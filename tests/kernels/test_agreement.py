@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from oracle import assert_matches, expected, lively, results, sample
 
 import mno_ext as mno
 from mno_ext.models import MODELS, Affine, Scaling
+from oracle import assert_matches, expected, lively, results, sample
 
 PER_SAMPLE, SHARED = (2, 3), ()
 both_layouts = pytest.mark.parametrize("x", [PER_SAMPLE, SHARED], ids=["per-sample", "shared"])
@@ -80,9 +80,10 @@ def test_many_points_and_channels(machine):
     assert_matches(machine, model, sample(model, (2,), (2,), (2,), points=301))
 
 
-def test_many_sparse_samples(machine):
+@pytest.mark.parametrize("inputs", [47, 48], ids=["ragged", "whole-vectors"])
+def test_many_sparse_samples(machine, inputs):
     model = make("separable-sparse", ranks=(13, 17, 19), depth=1)
-    assert_matches(machine, model, sample(model, (9, 1), (1, 47), points=5))
+    assert_matches(machine, model, sample(model, (9, 1), (1, inputs), points=5))
 
 
 def test_theta_larger_than_one_slab(machine):
