@@ -98,7 +98,7 @@ def new_model(
         p, width[0] = h, width[1]
     if not keeps_shared_points(data):
         width[2] = min(width[2], 128)
-    grids = {}
+    grids: dict[str, Any] = {}
     may_be_affine = name != "deeponet" and not given.keys() & {"depth", "u_shape", "u_branch"}
     rank = affine_rank(data, train) if may_be_affine else None
     is_affine = rank is not None and rank < MAX_AFFINE_RANK
