@@ -10,6 +10,7 @@ from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel
 from mno_ext.training.loop import Budget
+from mno_ext.training.scaling import MAX_SCALARS
 from mno_ext.training.structure import affine_rank, resolved_harmonics
 
 SECONDS = 60.0
@@ -38,6 +39,8 @@ class Size:
 SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512), 0.014)
 MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768), 0.014)
 LARGE = Size((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024), 0.008)
+# A task that is a function changes y in more ways than a few parameters do.
+LARGE_RANKS_FOR_A_FUNCTION = (32, 112, 96)
 # A larger model is more accurate once it gets enough steps: from these seconds of one core on,
 # or with these budgets of steps.
 MEDIUM_SECONDS, LARGE_SECONDS = 8, 100
@@ -105,7 +108,9 @@ def new_model(
     if rank is not None and is_affine:
         # y is affine in u, so all that is hard to learn lies in alpha.
         p, h, width[0], depth[:2] = 64, rank + 1, max(96, width[0]), [3, 0]
-    elif convolutions:
+    elif size is LARGE and data.u is not None and (data.alpha_dim or 0) > MAX_SCALARS:
+        p, h, n = LARGE_RANKS_FOR_A_FUNCTION
+    if convolutions and not is_affine:
         grids = _convolved_grids(name, data)
         for index, key in enumerate(("alpha_shape", "u_shape")):
             if given.get(key, grids.get(key)):
