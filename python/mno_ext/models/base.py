@@ -339,7 +339,7 @@ class OperatorModel(nn.Module):
                 table=None if table is None else table.to(like.dtype),
                 target=None if target is None else target.to(like.dtype),
                 mask=mask,
-                clip=clip,
+                clip=clip if table is None else math.inf,
             )
         if target is None:
             return pairing.restore(y, *trailing)
