@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 
 Step = Callable[[], object]
-ROUNDS = 9
-SECONDS_PER_ROUND = 0.05
 
 
 class Timing(NamedTuple):
@@ -32,11 +30,12 @@ def _seconds(step: Step, calls: int) -> float:
     return (now() - start) / calls
 
 
-def compare(steps: dict[str, Step], rounds: int = ROUNDS) -> dict[str, Timing]:
+def compare(steps: dict[str, Step], rounds: int = 9, seconds: float = 0.05) -> dict[str, Timing]:
+    """In each round, every step in turn is repeated for about `seconds`."""
     calls = {}
     for name, step in steps.items():
         _seconds(step, 2)
-        calls[name] = max(1, round(SECONDS_PER_ROUND / _seconds(step, 1)))
+        calls[name] = max(1, round(seconds / _seconds(step, 1)))
     found = [{name: _seconds(steps[name], calls[name]) for name in steps} for _ in range(rounds)]
     timings = {}
     for name in steps:

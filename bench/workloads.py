@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 import torch
+from timing import Step
 from torch import Tensor
 
 import mno_ext as mno
+from mno_ext.models import OperatorModel
 
 ALPHA_DIM, U_DIM, X_DIM, CLIP = 16, 64, 2, 3.0
 
@@ -21,11 +23,19 @@ class Workload:
     density: float | None = None
     activation: str = "relu"
     depth: int = 3
+    u_dim: int = U_DIM
 
     def model(self, device: str) -> mno.SeparableMNO:
         torch.manual_seed(0)
         model = mno.SeparableMNO(
-            ALPHA_DIM, U_DIM, X_DIM, self.ranks, self.width, self.depth, self.activation, clip=CLIP
+            ALPHA_DIM,
+            self.u_dim,
+            X_DIM,
+            self.ranks,
+            self.width,
+            self.depth,
+            self.activation,
+            clip=CLIP,
         )
         return (model if self.density is None else model.pruned(self.density)).to(device)
 
@@ -34,7 +44,7 @@ class Workload:
         samples = self.tasks, self.inputs
         return (
             torch.randn(self.tasks, 1, ALPHA_DIM, device=device),
-            torch.randn(*samples, U_DIM, device=device),
+            torch.randn(*samples, self.u_dim, device=device),
             torch.rand(*(() if self.shared else samples), self.points, X_DIM, device=device),
             torch.randn(*samples, self.points, device=device),
         )
@@ -49,10 +59,24 @@ class Workload:
         if self.density is not None:
             theta = round(samples * p * h * n * self.density)
         branches = self.tasks * (hidden + w * (ALPHA_DIM + p)) + samples * (
-            hidden + w * (U_DIM + h)
+            hidden + w * (self.u_dim + h)
         )
         trunk = self.points * (1 if self.shared else samples) * (hidden + w * X_DIM)
         return 6.0 * (theta + branches + trunk + samples * w * (n + self.points))
+
+
+def make_step(model: OperatorModel, data: tuple[Tensor, ...], train: bool, backend: str) -> Step:
+    """A training step on alpha, u, x and the target, or else a prediction."""
+
+    def step() -> None:
+        with mno.backend(backend), torch.set_grad_enabled(train):
+            if train:
+                model.zero_grad()
+                model(*data).backward()
+            else:
+                model(*data[:3])
+
+    return step
 
 
 _SCATTERED = Workload(32, 16, 512, False, (32, 64, 64), 64)

@@ -30,7 +30,8 @@ namespace backend {
 // Whether `depth` hidden layers of `width` units can run.
 bool fits(int width, int depth, Precision precision, int device);
 
-// The floats of per-task intermediate that the dense contraction may hold at a time.
+// The floats of per-task intermediate that the dense contraction holds at a time, or as many as
+// theta has if that is more.
 extern const Index kContractionBudget;
 
 // The entries of one list are independent, so a back end may run them together.

@@ -65,8 +65,9 @@ struct Slab {
   Product make_m() const { return {count(), area(), s.left.rank, l(), theta(), {room, area(), 1}}; }
 };
 
+// Each slab reads all of theta, which is P matrices, so it has at least that many tasks.
 Index slab_tasks(const SampleStage& s) {
-  const Index most = greater<Index>(backend::kContractionBudget / (s.right.rank * s.rank), 1);
+  const Index most = greater(backend::kContractionBudget / (s.right.rank * s.rank), s.left.rank);
   return lesser(most, s.groups * s.tasks);
 }
 

@@ -1,21 +1,55 @@
-"""Where the kernels are faster than plain torch, so that "auto" takes them."""
+"""Where the kernels are faster than plain torch, so that "auto" takes them.
+
+The CPU's limits come from bench/sweep.py against MKL on an Intel processor, the strongest rival.
+The GPU's are cautious estimates from counts of operations and launches, not measurements.
+"""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+# Every tile streams each layer's weights and their gradient, which must stay in the L2 cache on a
+# CPU, and be few enough for a single block on a GPU. Past this many in a layer, BLAS blocks better.
+MAX_LAYER = 200_000
+# A dense theta past this size no longer stays in a CPU's L2 cache either.
+CPU_MAX_THETA = 300_000
+# A tile never mixes samples that have their own points, so a few points cannot pay for streaming
+# the weights. They must number at least the width over this, and fill half a vector.
+WIDTH_PER_POINT, MIN_POINTS = 7, 8
+# Up to this many multiply-adds, plain torch on a GPU is bound by its launches. Past it, cuBLAS
+# wins unless fusing saves much memory traffic, which needs a narrow head on narrow layers.
+GPU_LAUNCH_BOUND = 10**9
+GPU_NARROW_HEAD, GPU_NARROW_LAYER = 4, 128
 
 
 def samples_faster(
-    alpha_branch: Sequence[Tensor],
-    u_branch: Sequence[Tensor],
-    head: Tensor,
-    plan: Tensor | None,
-    precision: str,
+    alpha_branch: Sequence[Tensor], u_branch: Sequence[Tensor], theta: Tensor | None
 ) -> bool:
-    return True
+    """`theta` is the dense one, or None. The arguments are those of `sample_stage`."""
+    if theta is None:  # torch's gather stores a value for each non-zero and sample
+        return True
+    layers = [[weight.numel() for weight in branch[1::2]] for branch in (alpha_branch, u_branch)]
+    if max(0, 0, *layers[0], *layers[1]) > MAX_LAYER:
+        return False
+    if theta.is_cpu:
+        return theta.numel() <= CPU_MAX_THETA
+    groups, tasks, inputs = *alpha_branch[0].shape[:2], u_branch[0].shape[1]
+    per_task = sum(layers[0]) + theta.numel() + inputs * theta.shape[1] * theta.shape[2]
+    return groups * (tasks * per_task + inputs * sum(layers[1])) <= GPU_LAUNCH_BOUND
 
 
-def points_faster(
-    x: Tensor, coefficients: Tensor, layers: Sequence[Tensor], precision: str
-) -> bool:
-    return x.shape[1] >= 4
+def points_faster(x: Tensor, coefficients: Tensor, layers: Sequence[Tensor]) -> bool:
+    groups, points = x.shape[:2]
+    _, samples, channels, size = coefficients.shape
+    weights = [weight.numel() for weight in layers[::2]]
+    if max(weights) > MAX_LAYER and (torch.is_grad_enabled() or not x.is_cpu):
+        return False
+    enough_points = points >= max(MIN_POINTS, (size - 1) / WIDTH_PER_POINT)
+    if x.is_cpu:
+        return groups == 1 or enough_points
+    rows = samples * channels
+    if enough_points and rows <= GPU_NARROW_HEAD and size - 1 <= GPU_NARROW_LAYER:
+        return True
+    # A block's tile has at least 32 points, however few of them are real.
+    return groups * max(points, 32) * (sum(weights) + rows * size) <= GPU_LAUNCH_BOUND

@@ -76,7 +76,7 @@ def _samples(
         backend,
         tensors,
         [alpha_branch[1:-2], u_branch[1:-2]],
-        lambda: crossover.samples_faster(alpha_branch, u_branch, head, plan, precision),
+        lambda: crossover.samples_faster(alpha_branch, u_branch, theta if plan is None else None),
     ):
         return reference.sample_stage(alpha_branch, u_branch, head, theta, plan, activation)
     return Samples.apply(
@@ -103,7 +103,7 @@ def _points(
         backend,
         [coefficients, x],
         [layers],
-        lambda: crossover.points_faster(x, coefficients, layers, precision),
+        lambda: crossover.points_faster(x, coefficients, layers),
         constants=(frequencies, table),
     ):
         return reference.point_stage(
