@@ -7,17 +7,11 @@ namespace mno::cuda {
 namespace {
 
 using Math = MNO_MATH;
-constexpr bool kBf16 = std::is_same_v<Math, Bf16>;
-
-#ifndef MNO_TUNE
-#define MNO_TUNE 64, 32, 32, kBf16 ? 3 : 2
-#endif
 
 // A narrow head comes with many points, so its tiles are large, for the most products per load.
 // A matrix head often has few, and small tiles spread them over the multiprocessors.
 template <int kWidth>
-using Narrow = std::conditional_t<kWidth == 64, Shape<Math, 64, true, MNO_TUNE>,
-                                  Shape<Math, 128, true, 64, 32, 32, 1>>;
+using Narrow = Shape<Math, kWidth, true, 64, 32, 32, kWidth == 64 ? 2 : 1>;
 template <int kWidth>
 using Matrix = Shape<Math, kWidth, false, 32, 32, kWidth == 256 ? 32 : 16, kWidth == 64 ? 2 : 1>;
 

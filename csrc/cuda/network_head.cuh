@@ -149,7 +149,8 @@ struct MatrixHead {
       const Linear<const float> head = net.head.values.from_row(first);
       const typename Block<S>::Weights weights{head.weight, head.pitch, rows, net.head.inputs};
 
-      // Asked for before the product, so that the loads overlap it.
+      // Where there are registers to spare, the targets' loads overlap the product.
+      constexpr bool kEarly = S::kWidth < 256;
       Values y = b.zeros(), given = b.zeros();
       MNO_UNROLL for (int j = 0; j < Values::kColumns; ++j) {
         if (y.column(j) >= rows) continue;
@@ -157,7 +158,7 @@ struct MatrixHead {
         const float bias = head.bias[y.column(j) * head.bias_pitch];
         MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) {
           y.v[i][j] = bias;
-          if (y.row(i) < b.count) given.v[i][j] = output.given(y.row(i));
+          if (kEarly && y.row(i) < b.count) given.v[i][j] = output.given(y.row(i));
         }
       }
       b.template apply<Along::kDepth>(y, activations, weights);
@@ -165,6 +166,7 @@ struct MatrixHead {
         const OutputRow output(net, b.item.group, row + y.column(j), b.point);
         MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) {
           const bool inside = y.column(j) < rows && y.row(i) < b.count;
+          if (!kEarly && inside) given.v[i][j] = output.given(y.row(i));
           y.v[i][j] = inside ? output.finish(y.row(i), y.v[i][j], given.v[i][j], norm, squares) : 0;
         }
       }

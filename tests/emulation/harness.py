@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pybind11
 import torch
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,8 +24,10 @@ def _build():
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
     ]
-    run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options])
-    run(["cmake", "--build", folder])
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # parallel test workers share the build
+        run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options])
+        run(["cmake", "--build", folder])
     return next(folder.glob("tests/emulation/_emulated*.so"))
 
 

@@ -53,7 +53,7 @@ Slot slots[2][kWarp];  // two sets, because a lane may run on to its next exchan
 jmp_buf scheduler;
 void (*entry)(const void*);
 Range parameters, block_memory;
-int current = -1, block, epoch;
+int current = -1, block, epoch, skipping_thread;
 
 std::string where(Site site) {
   return std::strrchr(site.file, '/') + 1 + (":" + std::to_string(site.line));
@@ -153,7 +153,8 @@ int block_index() { return block; }
 char* shared_memory() { return shared; }
 
 void barrier(Site site) {
-  if (skipped.empty() || skipped != where(site)) suspend(State::kAtBarrier, site);
+  const bool skips = !skipped.empty() && (skipping_thread < 0 || skipping_thread == current);
+  if (!skips || skipped != where(site)) suspend(State::kAtBarrier, site);
 }
 
 const Slot* exchange(const void* value, std::size_t size, Site site) {
@@ -189,11 +190,12 @@ extern "C" {
 #define MNO_ACCESS(size)                                                        \
   void __asan_load##size##_noabort(const char* at) { access(at, size, false); } \
   void __asan_store##size##_noabort(const char* at) { access(at, size, true); }
-MNO_ACCESS(1)
-MNO_ACCESS(2) MNO_ACCESS(4) MNO_ACCESS(8)
-    MNO_ACCESS(16) void __asan_loadN_noabort(const char* at, std::size_t size) {
-  access(at, size, false);
-}
+MNO_ACCESS(1);
+MNO_ACCESS(2);
+MNO_ACCESS(4);
+MNO_ACCESS(8);
+MNO_ACCESS(16);
+void __asan_loadN_noabort(const char* at, std::size_t size) { access(at, size, false); }
 void __asan_storeN_noabort(const char* at, std::size_t size) { access(at, size, true); }
 void __asan_handle_no_return() {}
 void __asan_before_dynamic_init(const char*) {}
@@ -204,7 +206,11 @@ void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned access"); 
 #pragma GCC visibility push(default)
 void forget_tensors() { tensors.clear(); }
 void allow_tensor(const char* begin, std::size_t size) { tensors.push_back({begin, size}); }
-void skip_barrier(const char* site) { skipped = site; }
+// `site` is "file:line", or empty for none. A negative thread means every thread.
+void skip_barrier(const char* site, int thread) {
+  skipped = site;
+  skipping_thread = thread;
+}
 #pragma GCC visibility pop
 }
 

@@ -1,6 +1,7 @@
 """`machine` runs a test on every instruction set, on the emulated GPU and on a real one."""
 
 import sys
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -36,7 +37,7 @@ def machine(request, monkeypatch):
         library = libraries.library(torch.device("cpu"))
         if variant not in library.available_isas():
             pytest.skip(f"this processor has no {variant}")
-        request.addfinalizer(lambda isa=library.isa(): libraries.use_instruction_set(isa))
+        request.addfinalizer(partial(libraries.use_instruction_set, library.isa()))
         libraries.use_instruction_set(variant)
         # The kernels cut their work for this many threads, however many torch really runs.
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

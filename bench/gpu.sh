@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# On a machine with a GPU: builds the package, runs the GPU tests and compute-sanitizer, and prints
+# the benchmark table. It needs no network, and so uses what `python3` already has: torch, the
+# package's dependencies, scikit-build-core, pybind11, pytest, pytest-xdist and hypothesis.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+CUDAARCHS=native python3 -m pip install --quiet --no-index --no-deps --no-build-isolation \
+  --config-settings=cmake.define.MNO_EXT_CUDA=ON --target "$site" .
+python3 -m mno_ext info --check
+OMP_NUM_THREADS=1 python3 -m pytest --quiet --numprocesses 8 tests/kernels -k gpu
+
+# Without torch's caching allocator each tensor is its own allocation, so an overrun shows.
+sanitizers=()
+for tool in memcheck racecheck synccheck; do
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 compute-sanitizer --tool $tool \
+    --error-exitcode 1 --kernel-name kns=mno python3 -m pytest --quiet -p no:cacheprovider \
+    tests/kernels/test_agreement.py -k "gpu and (separable or widths or narrow) and not broadcasting" &
+  sanitizers+=($!)
+done
+for sanitizer in "${sanitizers[@]}"; do wait "$sanitizer"; done
+
+python3 bench/speed.py --device cuda
