@@ -7,7 +7,7 @@ from timing import print_row
 
 import mno_ext as mno
 from mno_ext import problems
-from mno_ext.analysis.conformal import calibrate
+from mno_ext.training import calibrate
 
 TASKS, INPUTS = 200, 4
 

@@ -3,7 +3,7 @@
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import calibrate, predict_band
+from mno_ext.analysis import predict_band
 
 
 def oscillators(tasks):
@@ -16,8 +16,8 @@ def oscillators(tasks):
 def main():
     torch.manual_seed(0)
     small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
-    model = mno.fit(oscillators(100), steps=300, progress=False, **small)
-    bands = calibrate(model, oscillators(40), coverage=0.9)  # tasks that `fit` never saw
+    model = mno.fit(oscillators(140), steps=300, coverage=0.9, progress=False, **small)
+    bands = model.bands  # calibrated on tasks that were kept out of training
 
     test = oscillators(200)
     band = predict_band(model, test)

@@ -7,8 +7,7 @@ import torch
 
 import mno_ext as mno
 from mno_ext.cli import main
-from mno_ext.models import MODELS, Affine, Scaling, measure_tasks
-from mno_ext.training import fit_with_history
+from mno_ext.models import MODELS, Affine, Scaling
 from oracle import lively
 
 NAMES = [*MODELS, "sparse"]
@@ -49,9 +48,7 @@ def trained():
     """Shared between tests, so copy it before changing it."""
     data = waves(150, seed=0)
     small = {"ranks": (6, 6, 8), "width": 24, "depth": 2, "fourier_features": 1}
-    model, history = fit_with_history(data, steps=300, progress=False, **small)
-    model.statistics = measure_tasks(model, data, history.split)
-    return model
+    return mno.fit(data, steps=300, progress=False, **small)
 
 
 def run(*arguments):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import PredictionWarning, prediction
+from mno_ext.analysis import PredictionWarning
 from mno_ext.models import Affine
 from mno_ext.training.scaling import fit_scaling
 
@@ -31,8 +31,8 @@ def untrained(clip=None):
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_chunked_equals_unchunked(shared, monkeypatch):
-    monkeypatch.setattr(prediction, "CALL_SAMPLES", 5)
-    monkeypatch.setattr(prediction, "CALL_POINTS", 4)
+    monkeypatch.setattr("mno_ext.models.datasets.CALL_SAMPLES", 5)
+    monkeypatch.setattr("mno_ext.models.datasets.CALL_POINTS", 4)
     mask = np.random.default_rng(0).random((4, 3, 11)) < 0.7
     mask[1, 2] = False
     arrays, model = draw(1, 4, shared) | {"y": None, "mask": mask}, untrained()

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import conformal
-from mno_ext.analysis.conformal import calibrate, predict_band, reserve
+from mno_ext.analysis import predict_band
 from mno_ext.data import split_data
+from mno_ext.training import calibration
+from mno_ext.training.calibration import calibrate, reserve
 from surrogate_cases import build, trained, waves
 
 pytestmark = pytest.mark.filterwarnings("ignore::mno_ext.analysis.PredictionWarning")
@@ -40,7 +41,7 @@ def test_tasks_whose_points_err_alike_give_the_split_conformal_quantile():
 
 @pytest.mark.parametrize("scores", [1 << 20, 8000])
 def test_channels_masks_and_tasks_of_unequal_size(scores, monkeypatch):
-    monkeypatch.setattr(conformal, "MAX_SCORES", scores)
+    monkeypatch.setattr(calibration, "MAX_SCORES", scores)
     model = build(channels=2)
     alpha = torch.randn(99, 3)[torch.arange(300).clamp(max=98)]
     u, x, mask = torch.randn(300, 5), torch.rand(60, 2), torch.rand(300, 60) < 0.5

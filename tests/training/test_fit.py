@@ -7,7 +7,7 @@ import torch
 
 import mno_ext as mno
 from mno_ext.models import MODELS
-from mno_ext.training import DivergenceError, fit_with_history, loop
+from mno_ext.training import DivergenceError, budget, fit_with_history
 
 SMALL = {"width": 16, "depth": 2, "progress": False}
 TINY = SMALL | {"ranks": (4, 4, 8)}
@@ -111,7 +111,7 @@ def test_the_best_weights_are_kept_and_the_history_is_json(tmp_path):
 
 
 def test_seconds_cover_the_set_up(monkeypatch):
-    class SlowStart(loop.Budget):
+    class SlowStart(budget.Budget):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             time.sleep(1)

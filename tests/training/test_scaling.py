@@ -48,7 +48,8 @@ def grid(*sizes):
         (grid(64, 3), [8, 0]),
         (grid(33, 1), [4, 0]),
         (grid(1), [0]),
-        (np.geomspace(1, 1e6, 40), [0]),
+        (np.append(np.arange(39), 300), [0]),
+        (np.geomspace(1, 1e6, 40), [5]),  # even on the logarithmic scale that the trunk sees
         (np.random.default_rng(0).random((200, 2)), [1, 1]),
     ],
 )

@@ -1,11 +1,10 @@
 """Use and judge a trained model: predictions, errors, reports, studies, inversion and export."""
 
 from mno_ext.analysis.comparison import Comparison, compare
-from mno_ext.analysis.conformal import Band, calibrate, predict_band
 from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
 from mno_ext.analysis.inversion import Inversion, InversionWarning, invert
-from mno_ext.analysis.prediction import PredictionWarning, predict
+from mno_ext.analysis.prediction import Band, PredictionWarning, predict, predict_band
 from mno_ext.analysis.report import write_report
 from mno_ext.analysis.studies import Study, study
 
@@ -17,7 +16,6 @@ __all__ = [
     "InversionWarning",
     "PredictionWarning",
     "Study",
-    "calibrate",
     "compare",
     "evaluate",
     "export",

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from mno_ext.analysis.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
-from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
+from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.data import Dataset, Split
 from mno_ext.models import OperatorModel
+from mno_ext.models.datasets import check_compatible
 
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16

@@ -1,17 +1,19 @@
 """A model's errors on a dataset, in physical units."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.prediction import Cautions, check_compatible, predict_chunks
+from mno_ext.analysis.conformal import band_edges, has_bands
+from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.data import Dataset, Samples
 from mno_ext.models import OperatorModel
+from mno_ext.models.datasets import check_compatible
 
 Summary = dict[str, float | None]
 
@@ -29,6 +31,8 @@ class Evaluation:
     channel_errors: Tensor  # (S, C)
     channel_rmse: Tensor  # (C,)
     cautions: Cautions
+    # If the model has bands: their `coverage`, and the mean share of a sample that is `covered`.
+    bands: dict[str, float] | None = None
 
     @property
     def relative_l2(self) -> Summary:
@@ -52,6 +56,7 @@ class Evaluation:
             "samples": len(self.samples),
             "clipped_outputs": self.cautions.clipped,
             "outside_training_range": self.cautions.outside,
+            "bands": self.bands,
         }
 
 
@@ -70,11 +75,30 @@ def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None)
     if samples.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"samples must be integers, got {samples.dtype}")
 
-    cautions = Cautions()
-    chunks = predict_chunks(model, data, samples, cautions)
-    evaluation = score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+    cautions, bands, shares = Cautions(), model.bands if has_bands(model) else None, []
+
+    def predictions(samples: Tensor) -> Iterator[tuple[Samples, Tensor]]:
+        for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
+            if bands is not None:
+                shares.append(_covered(chunk, *band_edges(model, predicted)))
+            yield chunk, predicted
+
+    evaluation = score(samples, predictions(samples), cautions)
     cautions.warn(model.clip)
-    return evaluation
+    if bands is None:
+        return evaluation
+    covered = float(torch.cat(shares).mean())
+    return replace(evaluation, bands={"coverage": bands.coverage, "covered": covered})
+
+
+def _covered(chunk: Samples, low: Tensor, high: Tensor) -> Tensor:
+    """(B,): the share of each sample's values that lie between the edges (B, J, C)."""
+    assert chunk.y is not None
+    y = chunk.y.reshape(low.shape)
+    inside = ((low <= y) & (y <= high)).double().mean(2)
+    return (
+        inside.mean(1) if chunk.mask is None else (inside * chunk.mask).sum(1) / chunk.mask.sum(1)
+    )
 
 
 def score(

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from mno_ext.analysis.inversion_prior import Prior, as_tensor, check_bounds, choose_prior
 from mno_ext.analysis.inversion_search import STEP_LENGTHS, Mode, Search
-from mno_ext.analysis.prediction import check_compatible, predict
+from mno_ext.analysis.prediction import predict
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel, TaskStatistics
 from mno_ext.models.arguments import count
+from mno_ext.models.datasets import check_compatible
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
 from mno_ext.models.statistics import HELD_OUT_TASKS, crowding

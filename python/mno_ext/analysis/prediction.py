@@ -5,23 +5,30 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mno_ext.analysis.conformal import band_edges, check_bands, has_bands
 from mno_ext.data import Dataset, Samples, write_arrays
 from mno_ext.data.arrays import MAX_BYTES
 from mno_ext.data.dataset import CHUNK_VALUES
 from mno_ext.models import Affine, OperatorModel
+from mno_ext.models.datasets import check_compatible, output_chunks
 from mno_ext.models.scaling import warp
 
-# One call of the model takes at most this many samples, and runs the trunk on at most this many
-# points. Plain torch then needs some tens of MB.
-CALL_SAMPLES = 512
-CALL_POINTS = 1 << 14
 # Fresh draws from the training distribution overshoot its observed range a little, and a finer
 # grid has cell centres nearer the edge. Only values beyond this share of the range are reported.
 RANGE_MARGIN = {"alpha": 0.2, "u": 0.2, "x": 0.1}
+
+
+class Band(NamedTuple):
+    """A prediction and the edges of its band, all shaped as `predict` gives them."""
+
+    y: Tensor
+    low: Tensor
+    high: Tensor
 
 
 class PredictionWarning(UserWarning):
@@ -50,24 +57,6 @@ class Cautions:
             warnings.warn(message, PredictionWarning, stacklevel=3)
 
 
-def check_compatible(model: OperatorModel, data: Dataset) -> None:
-    """Refuse data of other shapes than the model's, by name."""
-    for name in ("alpha", "u", "x"):
-        expected, values = getattr(model, f"{name}_dim"), getattr(data, name)
-        if values is None:
-            if expected is not None:
-                raise ValueError(f"array {name} is missing; the model needs (..., {expected})")
-        elif values.shape[-1] != expected:
-            needed = f"no {name}" if expected is None else f"(..., {expected})"
-            raise ValueError(f"{name} has shape {tuple(values.shape)}; the model takes {needed}")
-    model.check_grids(data.alpha_shape, data.u_shape)
-    if data.y is not None and (data.channels or 1) != (model.channels or 1):
-        raise ValueError(
-            f"y has shape {tuple(data.y.shape)}, with {data.channels or 1} channel(s); "
-            f"the model gives {model.channels or 1}"
-        )
-
-
 def predict(model: OperatorModel, data: Dataset) -> Tensor:
     """The model's y for `data`, in the data's layout: float64, on the CPU, zero where masked.
 
@@ -85,21 +74,37 @@ def predict(model: OperatorModel, data: Dataset) -> Tensor:
     return y.view(shape)
 
 
+def predict_band(model: OperatorModel, data: Dataset) -> Band:
+    """`predict`, with the edges of the model's calibrated bands."""
+    check_bands(model)
+    y = predict(model, data)
+    if data.mask is None:
+        return Band(y, *band_edges(model, y))
+    mask = torch.cat([rows for _, rows in data.row_blocks("mask")])
+    return Band(y, *band_edges(model, y, mask.view(*data.sample_shape, -1)))
+
+
 def write_predictions(
     model: OperatorModel, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
-) -> tuple[int, ...]:
-    """Write what `predict` gives as the array y, a block at a time, and return its shape."""
+) -> dict[str, tuple[int, ...]]:
+    """Write y, and low and high if there are bands, a block at a time. Return their shapes."""
     shape, counts, cautions = _output_shape(model, data), data.point_counts(), Cautions()
+    names = Band._fields if has_bands(model) else ("y",)
     step = max(1, CHUNK_VALUES // (data.points * (model.channels or 1)))
     with write_arrays(path, overwrite) as writer:
-        writer.declare("y", shape, float)
+        for name in names:
+            writer.declare(name, shape, float)
         for start in range(0, len(data), step):
             block = range(len(data))[start : start + step]
             counted = counts[start : block.stop].nonzero()[:, 0] + start
-            y = _predict_range(model, data, block, counted, cautions)
-            writer.append("y", y.view(len(block), *shape[len(data.sample_shape) :]))
+            arrays = [_predict_range(model, data, block, counted, cautions)]
+            if len(names) > 1:
+                mask = None if data.mask is None else data.block(start, block.stop).mask
+                arrays += band_edges(model, arrays[0], mask)
+            for name, values in zip(names, arrays, strict=True):
+                writer.append(name, values.view(len(block), *shape[len(data.sample_shape) :]))
     cautions.warn(model.clip)
-    return shape
+    return dict.fromkeys(names, shape)
 
 
 def _output_shape(model: OperatorModel, data: Dataset) -> tuple[int, ...]:
@@ -123,48 +128,15 @@ def predict_chunks(
     model: OperatorModel, data: Dataset, samples: Tensor, cautions: Cautions
 ) -> Iterator[tuple[Tensor, Samples, Tensor]]:
     """Yield sample numbers, those samples and their (B, J, C) predictions; update `cautions`."""
-    at_most = CALL_SAMPLES if data.shared_points else min(CALL_SAMPLES, CALL_POINTS // data.points)
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        done = 0
-        for chunk in data.chunks(samples, at_most):
-            y = _predict_chunk(model, chunk, cautions)
-            numbers = samples[done : done + len(y)]
-            done += len(y)
-            if not y.isfinite().all():
-                sample = int(numbers[y.isfinite().flatten(1).all(1).logical_not()][0])
-                raise ValueError(
-                    f"the prediction for sample {sample} is not finite; "
-                    "are its inputs in the units that the model was trained on?"
-                )
-            if model.scaling is not None:
-                for name in RANGE_MARGIN:
-                    _note_range(name, model, chunk, numbers, cautions)
-            yield numbers, chunk, y
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-@torch.no_grad()
-def _predict_chunk(model: OperatorModel, chunk: Samples, cautions: Cautions) -> Tensor:
-    device = next(model.parameters()).device
-    # Given float64, the model scales and clips in float64, whatever its own dtype.
-    alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))
-    x = chunk.x.to(device, torch.float64)
-    pieces = []
-    for start in range(0, x.shape[-2], CALL_POINTS):
-        points = slice(start, start + CALL_POINTS)
-        mask = None if chunk.mask is None else chunk.mask[:, points].to(device)
-        pieces.append(model(alpha, u, x[..., points, :], mask=mask).cpu())
-    y = torch.atleast_3d(torch.cat(pieces, 1))
-
-    cautions.samples += len(y)
-    cautions.outputs += y.numel() if chunk.mask is None else int(chunk.mask.sum()) * y.shape[-1]
-    if model.clip is not None:
-        cautions.clipped += int((y.abs() >= model.clip).sum())
-    return y
+    for numbers, chunk, y in output_chunks(model, data, samples):
+        cautions.samples += len(y)
+        cautions.outputs += y.numel() if chunk.mask is None else int(chunk.mask.sum()) * y.shape[-1]
+        if model.clip is not None:
+            cautions.clipped += int((y.abs() >= model.clip).sum())
+        if model.scaling is not None:
+            for name in RANGE_MARGIN:
+                _note_range(name, model, chunk, numbers, cautions)
+        yield numbers, chunk, y
 
 
 def _note_range(
@@ -177,8 +149,9 @@ def _note_range(
     # A column that spans decades is judged on the scale that the networks see.
     warped, low, high = (warp(t.cpu(), knee) for t in (values, trained.low, trained.high))
     span = high - low
-    if name != "x" and (trained.scale == trained.scale[0]).all():
-        span = span.max()  # a sampled function, scaled as a whole
+    if name != "x":  # a sampled function is scaled as a whole, and so judged
+        sizes = trained.scale.cpu().unique_consecutive(return_counts=True)[1].tolist()
+        span = torch.cat([part.max().expand(len(part)) for part in span.split(sizes)])
     rounding = 1e-7 * high.abs() * (span <= 1e-15 * high.abs())  # a constant, stored as float32
     # A range wider than that of uniform values of the same spread means tails, which reach further.
     tails = (span - math.sqrt(12) * trained.scale.cpu()).clamp(min=0) / 2

@@ -1,5 +1,6 @@
 """The `mno` command: argument parsing and printing."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from mno_ext.cli.parser import build_parser
-from mno_ext.training import DivergenceError
+from mno_ext.training import DivergenceError, Interrupted
 
-_INTERRUPTED = 130  # the shell's status for SIGINT
+_SIGNALLED = 128  # the shell's status for a signal is this plus its number
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,9 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
         except (MemoryError, torch.OutOfMemoryError):
             _say("error: out of memory")
+        except Interrupted as stop:
+            _say(f"{stop}; to continue, repeat the command with --resume")
+            return _SIGNALLED + stop.signal
         except KeyboardInterrupt:
             _say("interrupted")
-            return _INTERRUPTED
+            return _SIGNALLED + signal.SIGINT
     return 1
 
 

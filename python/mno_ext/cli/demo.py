@@ -12,8 +12,8 @@ from torch import Tensor
 from mno_ext import analysis, problems
 from mno_ext._files import atomic_write
 from mno_ext.analysis.evaluation import percent
-from mno_ext.cli.commands import report_run, save_run
 from mno_ext.cli.outputs import RUN_FILES, error_table, prepare_outputs
+from mno_ext.cli.training import report_run, save_run
 from mno_ext.data import Dataset, save_data
 from mno_ext.training import fit_with_history
 

@@ -10,7 +10,13 @@ from mno_ext.analysis.evaluation import percent
 MODEL_FILE = "model.safetensors"
 HISTORY_FILE = "history.json"
 REPORT_FILE = "report.html"
+CHECKPOINT_FILE = "checkpoint.safetensors"
 RUN_FILES = (MODEL_FILE, HISTORY_FILE, REPORT_FILE)
+
+
+def model_file(path: Path) -> Path:
+    """The file that a MODEL argument names, which may be the folder of a run."""
+    return path / MODEL_FILE if path.is_dir() else path
 
 
 def prepare_outputs(*paths: Path, overwrite: bool) -> None:
@@ -41,5 +47,8 @@ def error_table(evaluation: Evaluation) -> str:
             notes.append(
                 f"{name}: y is all zero in {part['zero_targets']}; only RMSE counts those."
             )
+    if bands := report["bands"]:
+        nominal, covered = percent(bands["coverage"]), percent(bands["covered"])
+        notes.append(f"The {nominal} bands cover {covered} of the points.")
     lines = [f"{name:<18}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
     return "\n".join(lines + notes)

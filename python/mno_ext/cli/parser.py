@@ -12,7 +12,7 @@ import torch
 from mno_ext.analysis.studies import VARIABLES
 from mno_ext.analysis.studies.running import REPEATS, STEPS
 from mno_ext.analysis.studies.sources import N_ALPHA, N_U
-from mno_ext.cli import commands, conversion, surrogate
+from mno_ext.cli import commands, conversion, surrogate, training
 from mno_ext.cli.demo import demo
 from mno_ext.data.writer import check_suffix
 from mno_ext.models import MODELS
@@ -35,6 +35,7 @@ def _number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Callab
 _positive = _number(float, "a positive number", lambda value: 0 < value < math.inf)
 _count = _number(int, "a positive integer", lambda value: value > 0)
 _share = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
+_probability = _number(float, "between 0 and 1, like 0.9", lambda value: 0 < value < 1)
 _level = _number(float, "a number from 0", lambda value: 0 <= value < math.inf)
 _seed = _number(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
@@ -54,6 +55,13 @@ def _device(text: str) -> torch.device:
             available = ", ".join(["cpu", *gpus])
             raise argparse.ArgumentTypeError(f"{text} is not available; torch sees {available}")
     return torch.device(text)
+
+
+def _period(text: str) -> tuple[int, float]:
+    axis, _, period = text.partition("=")
+    if not (axis.isdecimal() and period):
+        raise argparse.ArgumentTypeError(f"must be like 1=6.2832, got {text!r}")
+    return int(axis), _positive(period)
 
 
 def _sweep(text: str) -> tuple[str, list[float]]:
@@ -126,14 +134,26 @@ def build_parser() -> argparse.ArgumentParser:
 
     conversion.add_commands(subparsers)
 
-    sub = command(commands.train)
+    sub = command(training.train)
     sub.add_argument("data", metavar="DATA", type=Path, help="a data file with alpha, u, x and y")
     add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
     budget = sub.add_mutually_exclusive_group()
     budget.add_argument("--seconds", metavar="S", type=_positive, help=seconds)
     budget.add_argument("--steps", metavar="N", type=_count, help="steps, for a reproducible run")
     add_seed(sub)
-    sub.add_argument("--model", choices=MODELS, default="separable", help="default: separable")
+    sub.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
+    sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
+    sub.add_argument("--model", choices=MODELS, help="default: separable")
+    sub.add_argument(
+        "--periodic",
+        metavar="AXIS=PERIOD",
+        type=_period,
+        action="append",
+        help="repeat exactly along this axis of x, counted from 0; may be repeated",
+    )
+    sub.add_argument(
+        "--coverage", metavar="P", type=_probability, help="calibrate error bands, like 0.9"
+    )
     sub.add_argument("--clip", metavar="A", type=_positive, help="a known bound on |y|")
     sub.add_argument(
         "--density", metavar="D", type=_share, help="prune theta to this share of its entries"
@@ -150,7 +170,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command(commands.predict)
     add_model_and_data(sub, "a data file with alpha, u and x")
-    add_output(sub, "FILE", "the .npz or .h5 file to write y to")
+    add_output(sub, "FILE", "the .npz or .h5 file for y, and for low and high if there are bands")
     add_device(sub)
 
     sub = command(commands.study)

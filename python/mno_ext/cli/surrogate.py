@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mno_ext.analysis import exporting, inversion
-from mno_ext.cli.outputs import MODEL_FILE, prepare_outputs
+from mno_ext.cli.outputs import model_file, prepare_outputs
 from mno_ext.data import load_data
 from mno_ext.data.files import save_arrays
 from mno_ext.models import OperatorModel, load
@@ -111,7 +111,7 @@ def _numbers(text: str) -> float | list[float]:
 
 
 def _load(path: Path) -> OperatorModel:
-    return load(path / MODEL_FILE if path.is_dir() else path)
+    return load(model_file(path))
 
 
 def _table(found: inversion.Inversion) -> str:

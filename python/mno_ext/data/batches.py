@@ -6,12 +6,14 @@ inputs its task has and however many points it has. Drawing never waits for the 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mno_ext.data.dataset import Dataset, Samples
+from mno_ext.data.surveys import inputs_only
 
 # Takes an array's name and values in physical units.
 Standardize = Callable[[str, Tensor], Tensor]
@@ -30,7 +32,7 @@ def keeps_shared_points(data: Dataset) -> bool:
     """Whether batches share their points. A mask that hides most of a sample's rules it out."""
     if data.mask is None or not data.shared_points:
         return data.shared_points
-    counts = data.mask.sum(-1)
+    counts = data.point_counts()
     return bool(4 * counts[counts > 0].min() >= data.points)
 
 
@@ -83,9 +85,7 @@ class Batches:
         self.rng = np.random.default_rng(seed)
         tasks, order = data.task_ids()[samples].sort(stable=True)
         samples = samples[order]
-        counts = torch.full((len(samples),), data.points)
-        if data.mask is not None:
-            counts = data.mask.sum(-1).flatten()[samples]
+        counts = data.point_counts()[samples]
 
         self.alpha = None if data.alpha is None else self._stage_input("alpha", samples)
         self.u = None if data.u is None else self._stage_input("u", samples)
@@ -113,7 +113,7 @@ class Batches:
         return len(self.sample_edges) - 1
 
     def draw(self) -> Samples:
-        """A random batch: alpha is (A, 1, m), and the rest lead with (A, I)."""
+        """A random batch: alpha is (A, 1, m) if there is a u, and the rest lead with (A, I)."""
         count, inputs = self.shape.tasks, self.shape.inputs
         # One draw from each of n equal stretches of the line: unbiased, and with few repeats.
         places = (np.arange(count) + self.rng.random(count)) / count * self.task_edges[-1]
@@ -131,8 +131,15 @@ class Batches:
         for piece in samples.split(self.shape.tasks * self.shape.inputs):
             yield self._take(piece, offset=0)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["generator"]
+
     def _take(self, samples: Tensor, offset: int) -> Samples:
-        alpha = None if self.alpha is None else self.alpha[samples[:, :1]]
+        tasks = samples if self.u is None else samples[:, :1]  # one input must span the batch
+        alpha = None if self.alpha is None else self.alpha[tasks]
         u = None if self.u is None else self.u[samples]
         return Samples(alpha, u, *self.points.take(samples, offset))
 
@@ -147,7 +154,7 @@ class Batches:
         return staged
 
     def _stage_input(self, name: str, samples: Tensor) -> Tensor:
-        pieces = (getattr(chunk, name) for chunk in self.data.chunks(samples))
+        pieces = (getattr(chunk, name) for chunk in inputs_only(self.data).chunks(samples))
         return self._stage(name, pieces, len(samples))
 
     def _stage_shared_points(self, samples: Tensor, order: Tensor, window: int) -> _SharedPoints:
@@ -159,7 +166,8 @@ class Batches:
         y = self._stage("y", pieces, len(samples))
         mask = None
         if data.mask is not None:
-            mask = data.mask.flatten(0, -2)[samples][:, order].to(self.device)
+            masks = [chunk.mask for chunk in data.chunks(samples) if chunk.mask is not None]
+            mask = torch.cat(masks)[:, order].to(self.device)
             x[~mask.any(0)] = 0
             y[~mask] = 0
         return _SharedPoints(x, y, mask, count, min(window, count))

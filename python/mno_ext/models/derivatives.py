@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..ops import reference
 from . import arguments, pipeline
+from .networks import fusable_weights
+from .slopes import hidden_slopes
 
 if TYPE_CHECKING:
     from .base import OperatorModel
@@ -54,6 +56,25 @@ def _along(basis: Basis, direction: Tensor) -> Basis:
     return differentiated
 
 
+def _has_closed_form(model: "OperatorModel", orders: list[int]) -> bool:
+    is_warped = model.scaling is not None and model.scaling.x.knee is not None
+    is_plain = fusable_weights(model.trunk, model.activation) is not None
+    return sum(orders) <= 2 and model.activation != "relu" and is_plain and not is_warped
+
+
+def _closed_form(
+    model: "OperatorModel", points: Tensor, orders: list[int]
+) -> tuple[Tensor, Tensor]:
+    affine = None if model.scaling is None else model.scaling.x
+    points = points if affine is None else affine.standardize(points)
+    rows, layers, frequencies, head = pipeline.trunk(model, points, model._like().dtype)
+    steps = torch.eye(model.x_dim, dtype=rows.dtype, device=rows.device)
+    if model.periodicity is not None:
+        steps = steps * model.periodicity.stretch(affine).to(rows.dtype)
+    directions = [step for step, order in zip(steps, orders, strict=True) for _ in range(order)]
+    return hidden_slopes(rows, frequencies, layers, model.activation, directions), head
+
+
 def derivative(
     model: "OperatorModel",
     alpha: Tensor | None,
@@ -86,8 +107,11 @@ def derivative(
     for axis, step in enumerate(torch.eye(model.x_dim, dtype=units.dtype, device=units.device)):
         for _ in range(orders[axis]):
             basis, factor = _along(basis, units * step), factor / units[..., axis, None]
-    with torch.enable_grad():  # without it, SiLU's forward mode cannot be nested
-        slopes, head = basis(points)  # (G, J, W)
+    if _has_closed_form(model, orders):
+        slopes, head = _closed_form(model, points, orders)  # (G, J, W)
+    else:
+        with torch.enable_grad():  # without it, SiLU's forward mode cannot be nested
+            slopes, head = basis(points)
 
     standardized = alpha, u
     if scaling is not None:

@@ -23,9 +23,14 @@ class Periodicity(Float64Buffers):
         for name, values in (("rates", rates), ("fundamentals", fundamentals)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64), persistent=False)
 
+    def stretch(self, affine: Affine | None) -> Tensor:
+        """(d,): the slope of `fold` along each axis."""
+        rates = self.rates if affine is None else self.rates * affine.scale
+        return torch.where(self.rates > 0, rates, 1)
+
     def fold(self, x: Tensor, affine: Affine | None) -> Tensor:
         """Standardized points, with each periodic coordinate brought into [-1, 1)."""
-        turned = x * (self.rates if affine is None else self.rates * affine.scale)
+        turned = x * self.stretch(affine)
         return torch.where(self.rates > 0, turned - 2 * ((turned + 1) / 2).floor(), x)
 
     def harmonics(self, frequencies: Tensor | None, dtype: torch.dtype) -> Tensor:

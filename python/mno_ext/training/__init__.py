@@ -1,7 +1,19 @@
 """Fit a model to a dataset within a budget of seconds or steps."""
 
+from mno_ext.training.calibration import calibrate
+from mno_ext.training.checkpoint import Interrupted
 from mno_ext.training.fitting import fit, fit_with_history
 from mno_ext.training.history import History, Record
 from mno_ext.training.loop import DivergenceError
+from mno_ext.training.physics import Physics
 
-__all__ = ["DivergenceError", "History", "Record", "fit", "fit_with_history"]
+__all__ = [
+    "DivergenceError",
+    "History",
+    "Interrupted",
+    "Physics",
+    "Record",
+    "calibrate",
+    "fit",
+    "fit_with_history",
+]

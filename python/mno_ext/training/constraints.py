@@ -1,7 +1,7 @@
 """What the weights must obey while they train: bounds, and a theta that thins out."""
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -51,6 +51,13 @@ class Constraints:
     def met(self) -> bool:
         """Whether pruning is over, so that the weights could be the result."""
         return self.cuts == CUTS
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"cuts": self.cuts, "kept": self.kept}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.cuts, kept = state["cuts"], state["kept"]
+        self.kept = None if kept is None else kept.to(self.theta)
 
     def mask_gradient(self) -> None:
         if self.kept is not None and self.theta is not None and self.theta.grad is not None:

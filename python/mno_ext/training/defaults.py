@@ -9,7 +9,7 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel
-from mno_ext.training.loop import Budget
+from mno_ext.training.budget import Budget
 from mno_ext.training.scaling import MAX_SCALARS
 from mno_ext.training.structure import affine_rank, resolved_harmonics
 
@@ -24,6 +24,7 @@ MAX_AFFINE_RANK = 64
 # Convolutions learn local patterns, which needs a grid of several axes and of some size.
 MIN_CONVOLVED_AXIS = 8
 CONVOLUTION_DROPOUT = 0.2
+ADAPTING_RATE = 0.001
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,14 @@ class Recipe:
     betas: tuple[float, float] = (0.9, 0.9)
 
 
-def choose_size(train: Tensor, budget: Budget, device: torch.device) -> Size:
+def count_cores(device: torch.device) -> int:
+    return min(4, torch.get_num_threads()) if device.type == "cpu" else 4
+
+
+def choose_size(train: Tensor, budget: Budget, cores: int) -> Size:
     if budget.seconds is None:
         work, medium, large = float(budget.steps or 0), MEDIUM_STEPS, LARGE_STEPS
     else:
-        cores = min(4, torch.get_num_threads()) if device.type == "cpu" else 4
         work, medium, large = budget.seconds * cores, MEDIUM_SECONDS, LARGE_SECONDS
     if work >= large and len(train) >= FEW_SAMPLES:
         return LARGE
@@ -84,6 +88,11 @@ def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size
     if len(train) < FEW_SAMPLES:
         return Recipe(batch, validation, learning_rate=0.008, weight_decay=0.1)
     return Recipe(batch, validation, size.learning_rate, weight_decay=0.01)
+
+
+def for_adapting(recipe: Recipe) -> Recipe:
+    """For a fitted model, which the usual rate and decay would make forget what it knows."""
+    return replace(recipe, learning_rate=ADAPTING_RATE, weight_decay=0.0)
 
 
 def new_model(

@@ -1,213 +1,259 @@
 """`fit`: from a dataset to a trained model (Def. 2.6)."""
 
-import math
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from mno_ext.analysis.prediction import check_compatible
-from mno_ext.data import Dataset, split_data
-from mno_ext.data.batches import Batches, BatchShape
-from mno_ext.models import MLP, MODELS, ConvBranch, OperatorModel
-from mno_ext.training import defaults
-from mno_ext.training.constraints import Bounds, Constraints
+from mno_ext.data import Dataset, Split, split_data
+from mno_ext.data.stream import needs_streaming
+from mno_ext.models import ConvBranch, OperatorModel
+from mno_ext.models.records import fingerprint
+from mno_ext.training import defaults, start
+from mno_ext.training.budget import Budget
+from mno_ext.training.calibration import refuse_seen, reserve
+from mno_ext.training.checkpoint import Checkpoints, State, describe_data
+from mno_ext.training.constraints import Constraints
+from mno_ext.training.finish import finish, seconds_to_finish
 from mno_ext.training.history import History
-from mno_ext.training.loop import Budget, optimise
-from mno_ext.training.scaling import fit_scaling
+from mno_ext.training.loop import Trainer
+from mno_ext.training.objective import Objective
+from mno_ext.training.options import Options
+from mno_ext.training.physics import PhysicsLoss
+from mno_ext.training.scaling import scale_model
 from mno_ext.training.soap import Soap
-from mno_ext.training.structure import input_subspaces
+from mno_ext.training.team import Team, join_team, local_device
+
+_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
-def fit(
-    data: Dataset,
-    model: str | OperatorModel = "separable",
-    *,
-    seconds: float | None = None,
-    steps: int | None = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    learning_rate: float | None = None,
-    bounds: Bounds | None = None,
-    density: float | None = None,
-    progress: bool = True,
-    **architecture: Any,
-) -> OperatorModel:
+def fit(data: Dataset, model: str | OperatorModel = "separable", **options: Any) -> OperatorModel:
     """Train a model on `data`, and return it with the weights that did best on validation.
 
     Args:
         data: Samples in physical units. The model takes and returns the same units.
         model: "separable", "mno", "deeponet" or "mionet", or a model to train in place. One that
-            already has a scaling keeps it.
+            was fitted before keeps its scaling, and is adapted to `data`.
+
+    Keyword Args:
         seconds: The time for the whole call; 60 if `steps` is not given either.
         steps: The number of steps. On the CPU, the same seed and threads give the same bits.
-        seed: Decides the split, the first weights and the batches.
+        seed: Decides the split, the first weights and the batches; 0 by default.
         device: Where the model and the data are kept; by default where the model is.
         learning_rate: The peak rate, in place of the default.
         bounds: A `theory.Bounds` that the model stays inside; an output bound holds on `data`.
         density: Prune theta gradually to this share, and return a new model that is stored sparse.
-        progress: Whether to show the split and a progress bar on stderr.
-        architecture: Arguments for a named model's class, such as `clip`, `width` or `ranks`.
+        physics: A `Physics`, or a list of them, whose residuals join the loss.
+        coverage: Set tasks aside, and calibrate bands that cover this share of points, like 0.9.
+        checkpoint: A file that keeps the run's state, also when Ctrl-C or SIGTERM stops it.
+        resume: Continue from `checkpoint` if it exists.
+        distributed: Train with the other processes of torchrun, which must make the same call.
+        progress: Whether to show the split and a progress bar on stderr; True by default.
+        **others: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
 
     Raises:
         DivergenceError: If the loss blows up.
+        Interrupted: If a signal stops a run that has a checkpoint.
     """
-    return fit_with_history(
-        data,
-        model,
-        seconds=seconds,
-        steps=steps,
-        seed=seed,
-        device=device,
-        learning_rate=learning_rate,
-        bounds=bounds,
-        density=density,
-        progress=progress,
-        **architecture,
-    )[0]
+    return fit_with_history(data, model, **options)[0]
 
 
 def fit_with_history(
-    data: Dataset,
-    model: str | OperatorModel = "separable",
-    *,
-    seconds: float | None = None,
-    steps: int | None = None,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    learning_rate: float | None = None,
-    bounds: Bounds | None = None,
-    density: float | None = None,
-    progress: bool = True,
-    **architecture: Any,
+    data: Dataset, model: str | OperatorModel = "separable", **options: Any
 ) -> tuple[OperatorModel, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""
-    budget = Budget(defaults.SECONDS if seconds is None and steps is None else seconds, steps)
-    _check_arguments(data, model, architecture, seed, learning_rate, density)
-    if device is None:
-        device = "cpu" if isinstance(model, str) else next(model.parameters()).device
-    device = torch.device(device)
-    split = split_data(data, seed)
-    size = defaults.choose_size(split.train, budget, device)
+    given = Options.of(options)
+    unlimited = given.seconds is None and given.steps is None
+    budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
+    given.check(data, model)
+    home = "cpu" if isinstance(model, str) else model._like().device
+    device = local_device(torch.device(given.device or home), given.distributed)
+    # First weights, and dropout, draw from the global generators.
+    with (
+        join_team(given.distributed, device) as team,
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.enable_grad(),
+    ):
+        path = None if given.checkpoint is None else Path(given.checkpoint)
+        checkpoints = Checkpoints(path, given.resume, team)
+        if unlimited and (saved := checkpoints.saved):
+            budget.seconds, budget.steps = saved["settings"]["seconds"], saved["settings"]["steps"]
+        return _Run(data, model, given, budget, device, team, checkpoints).complete()
 
-    # First weights, and dropout in a user's branch, draw from the global generators.
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        is_ours = isinstance(model, str)
+
+class _Run:
+    """A resumed run, and each process of a team, repeats these choices and gets the same."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        model: str | OperatorModel,
+        options: Options,
+        budget: Budget,
+        device: torch.device,
+        team: Team,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.data, self.options, self.budget, self.device = data, options, budget, device
+        self.team, self.checkpoints, saved = team, checkpoints, checkpoints.saved
+        self.split, self.held = _split(data, model, options)
+        cores = saved["cores"] if saved else team.lead(lambda: defaults.count_cores(device))
+        size = defaults.choose_size(self.split.train, budget, cores)
+        torch.default_generator.manual_seed(options.seed)
+        self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
         if isinstance(model, str):
-            convolutions = bounds is None  # the paper's bounds are for feed-forward networks
-            model = defaults.new_model(model, data, split.train, architecture, size, convolutions)
-        recipe = defaults.choose_recipe(model, data, split.train, size)
-        if learning_rate is not None:
-            recipe = replace(recipe, learning_rate=learning_rate)
-        constraints = Constraints(model, bounds, density)
-        is_new = model.scaling is None
-        if is_new:
-            model.scaling = fit_scaling(data, split.train)
-        model.to(device).zero_grad()
-
-        train = _batches(model, data, split.train, recipe.batch, seed)
-        stride = math.ceil(len(split.validation) / defaults.VALIDATION_SAMPLES)
-        validation = _batches(
-            model, data, split.validation[::stride], recipe.validation_batch, seed
-        )
-        subspaces = input_subspaces(model, train.alpha, train.u)
-        if is_ours:
-            _start_inside_subspaces(subspaces)
-        if is_new and model.clip is not None:
-            _start_inside_clip(model, train)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        optimiser = Soap(
-            trained, subspaces=subspaces, betas=recipe.betas, weight_decay=recipe.weight_decay
-        )
-
-        if progress:
-            print(f"Validating on {split.description}.", file=sys.stderr)
-        bar_format = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        bar = tqdm(total=1.0, bar_format=bar_format, mininterval=0.5, disable=not progress)
-        with bar, _dropout(model, defaults.CONVOLUTION_DROPOUT):
-            records = optimise(
-                model,
-                optimiser,
-                train,
-                validation,
-                budget=budget,
-                learning_rate=recipe.learning_rate,
-                constraints=constraints,
-                bar=bar,
+            convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
+            model = defaults.new_model(
+                model, data, self.split.train, options.architecture, size, convolutions
+            )
+        self.model = model
+        self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
+        if self.origin is not None:
+            self.recipe = defaults.for_adapting(self.recipe)
+        if options.learning_rate is not None:
+            self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
+        self.samples = team.shard(self.split.train, data.task_ids())
+        if checkpoints.path is not None or team.size > 1:
+            settings = self._settings()
+            checkpoints.identify(
+                describe_data(data), settings.pop("architecture") | settings, cores
             )
 
-    if bounds is not None and bounds.output is not None:  # so far it held on each step's batch
-        for chunk in data.chunks(data.counted_samples()):
-            bounds.project(model, chunk.alpha, chunk.u, chunk.columns("x"))
-    if density is not None:
-        model = model.pruned(density)
+    def complete(self) -> tuple[OperatorModel, History]:
+        options, team, saved = self.options, self.team, self.checkpoints.saved
+        trainer = self._trainer()
+        reserve = 0.0
+        if self.budget.seconds is not None:
+            reserve = seconds_to_finish(self.model, self.data, self.split, self.held)
+            reserve = min(reserve, self.budget.seconds / 2)
+        if saved:
+            trainer.load_state_dict(saved)
+        elif self.origin is not None:
+            trainer.offer_start()
+        if speaks := options.progress and team.rank == 0:
+            print(f"Validating on {self.split.description}.", file=sys.stderr)
+            if options.resume:
+                found = (
+                    f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
+                )
+                print(f"{found}.", file=sys.stderr)
+        done = min(1.0, trainer.at.share)
+        bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
+        self.model.bands = None
+        with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
+            trainer.run(self.recipe.learning_rate, reserve, self.checkpoints, bar)
+        team.align(trainer.optimiser.parameters)
+        model = finish(self.model, self.data, self.split, self.held, options)
+        settings = self._settings() | {
+            "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+            "device": str(self.device),
+            "threads": torch.get_num_threads(),
+            "batch": asdict(trainer.train.shape),
+        }
+        return model, History(settings, self.split, trainer.records)
 
-    settings = {
-        "model": type(model).__name__,
-        "architecture": model.config,
-        "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
-        "seconds": budget.seconds,
-        "steps": budget.steps,
-        "seed": seed,
-        "device": str(device),
-        "threads": torch.get_num_threads(),
-        "batch": asdict(train.shape),
-        "learning_rate": recipe.learning_rate,
-        "weight_decay": recipe.weight_decay,
-        "betas": recipe.betas,
-        "bounds": None if bounds is None else repr(bounds),
-        "density": density,
-    }
-    return model, History(settings, split, records)
+    def _trainer(self) -> Trainer:
+        model, data, split, team = self.model, self.data, self.split, self.team
+        options, recipe = self.options, self.recipe
+        constraints = Constraints(model, options.bounds, options.density)
+        seed = options.seed + (team.rank << 32)
+        physics = PhysicsLoss(model, options.equations, seed) if options.equations else None
+        unlabelled, is_new = [each.data for each in options.equations], model.scaling is None
+        scale_model(model, data, split.train, unlabelled)
+        model.remember_grids(data.alpha_shape, data.u_shape)
+        model.to(self.device).zero_grad()
+        if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
+            model.load_state_dict(saved["model"])
+
+        train = start.training_batches(model, data, self.samples, recipe.batch, seed)
+        validation = start.validation_batches(
+            model, data, split.validation, recipe.validation_batch, options.seed
+        )
+        if saved:  # other threads or processors would find other bases
+            named = saved["subspaces"]
+        else:
+            named = team.lead(lambda: start.find_subspaces(model, data, split.train, unlabelled))
+        self.checkpoints.header["subspaces"] = named
+        subspaces: dict[Tensor, Tensor] = {
+            model.get_parameter(name): basis.to(self.device).contiguous()
+            for name, basis in named.items()
+        }
+        if self.is_ours:
+            start.start_inside_subspaces(subspaces)
+        if is_new and model.clip is not None:
+            start.start_inside_clip(model, train)
+        if team.rank:
+            torch.default_generator.manual_seed(seed + team.rank)  # it reads only the low bits
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        optimiser = Soap(
+            [parameter for parameter in model.parameters() if parameter.requires_grad],
+            subspaces=subspaces,
+            betas=recipe.betas,
+            weight_decay=recipe.weight_decay,
+        )
+        objective = Objective(model, physics, team.size * len(self.samples) / len(split.train))
+        return Trainer(objective, optimiser, constraints, train, validation, self.budget, team)
+
+    def _settings(self) -> dict[str, Any]:
+        """All that a resumed run must share with its checkpoint, beside the data."""
+        model, options = self.model, self.options
+        equations = [
+            {
+                "residual": getattr(each.residual, "__name__", type(each.residual).__name__),
+                "weight": float(each.weight),
+                "data": describe_data(each.data),
+            }
+            for each in options.equations
+        ]
+        return {
+            "model": type(model).__name__,
+            "architecture": model.config,
+            "dtype": str(model._like().dtype).removeprefix("torch."),
+            "frozen": [n for n, p in model.named_parameters() if not p.requires_grad] or None,
+            "start": self.origin,
+            "seconds": self.budget.seconds,
+            "steps": self.budget.steps,
+            "seed": int(options.seed),
+            "learning_rate": float(self.recipe.learning_rate),
+            "weight_decay": self.recipe.weight_decay,
+            "betas": self.recipe.betas,
+            "bounds": None if options.bounds is None else repr(options.bounds),
+            "density": options.density and float(options.density),
+            "physics": equations or None,
+            "coverage": options.coverage and float(options.coverage),
+            "streamed": needs_streaming(self.data, self.split.train),
+            "processes": self.team.size,
+        }
 
 
-def _check_arguments(
-    data: Dataset,
-    model: str | OperatorModel,
-    architecture: dict[str, Any],
-    seed: int,
-    learning_rate: float | None,
-    density: float | None,
-) -> None:
-    if not isinstance(data, Dataset):
-        raise TypeError(f"data must be a Dataset, as from load_data; got {type(data).__name__}")
-    if data.y is None:
-        raise ValueError("array y is missing; training needs it")
-    if not 0 <= seed < 1 << 63:
-        raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
-    if learning_rate is not None and not 0 < learning_rate < math.inf:
-        raise ValueError(f"learning_rate must be positive and finite, got {learning_rate}")
-    if density is not None and not 0 < density <= 1:
-        raise ValueError(f"density must lie in (0, 1], got {density}")
-    if not isinstance(model, OperatorModel):
-        if model not in MODELS:
-            raise ValueError(f"model must be one of {', '.join(MODELS)} or a model, got {model!r}")
-    elif architecture:
-        raise ValueError(f"{', '.join(architecture)}: give this to the model's class, not to fit")
-    else:
-        check_compatible(model, data)
+def _split(
+    data: Dataset, model: str | OperatorModel, options: Options
+) -> tuple[Split, Tensor | None]:
+    """The split, and the samples that are set aside for the bands."""
+    split = split_data(data, options.seed)
+    if options.coverage is None:
+        return split, None
+    split, held = reserve(data, split, options.coverage, options.seed)
+    if isinstance(model, OperatorModel):
+        refuse_seen(model, data, held)
+    return split, held
 
 
-def _batches(
-    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
-) -> Batches:
-    like = next(model.parameters())
-
-    def standardize(name: str, values: Tensor) -> Tensor:
-        affine = getattr(model.scaling, name)  # applied in place: this pass is most of the set-up
-        values = values.to(like.device, torch.float64, copy=True)
-        return values.sub_(affine.shift).div_(affine.scale)
-
-    return Batches(
-        data, samples, shape, standardize, seed=seed, device=like.device, dtype=like.dtype
-    )
+def _origin(model: str | OperatorModel, saved: State | None) -> str | None:
+    """The fingerprint of the fitted model that the run starts from, if it does."""
+    if isinstance(model, str) or model.scaling is None:
+        return None
+    weights, left = model.state_dict(), saved["best"] if saved else {}
+    same = weights.keys() == left.keys() and all(left[k].equal(weights[k].cpu()) for k in left)
+    # An interrupted call leaves its model with the best weights, and may be repeated on it.
+    return saved["settings"]["start"] if saved and same else fingerprint(model)
 
 
 @contextmanager
@@ -221,40 +267,3 @@ def _dropout(model: OperatorModel, share: float) -> Iterator[None]:
     finally:
         for branch in branches:
             branch.dropout = 0.0
-
-
-@torch.no_grad()
-def _start_inside_subspaces(subspaces: dict[Tensor, Tensor]) -> None:
-    """Make each first layer blind to the directions in which no training input varies."""
-    for weight, basis in subspaces.items():
-        unit = basis / basis.norm(dim=0)
-        weight.copy_(weight @ unit @ unit.T)
-
-
-@torch.no_grad()
-def _start_inside_clip(model: OperatorModel, train: Batches) -> None:
-    """Shrink the output towards the mean of y, since a clipped output has no gradient."""
-    assert model.scaling is not None and model.clip is not None
-    y = model.scaling.y
-    largest = torch.maximum(y.low.abs(), y.high.abs())
-    room = (model.clip - y.shift.abs()) / y.scale
-    varies = y.high > y.low
-    if (y.shift.abs() > model.clip).any():
-        raise ValueError(
-            f"clip {model.clip:g} would cut off most of y, whose mean size is "
-            f"{y.shift.abs().max():g}; it is a bound on |y| in physical units"
-        )
-    if (largest > model.clip + 0.01 * y.scale).any():
-        message = f"|y| reaches {largest.max():g}, which a clip of {model.clip:g} cuts off"
-        warnings.warn(message, stacklevel=4)
-    networks = (model.trunk, model.u_branch, model.alpha_branch)
-    last_layers = [network.layers[-1] for network in networks if isinstance(network, MLP)]
-    if not (varies.any() and last_layers):
-        return
-    alpha, u, x, _, _ = next(train.sweep())
-    model.eval()
-    for _ in range(40):
-        if model(alpha, u, x, standardized=True).abs().max() <= room[varies].min() / 2:
-            break
-        for parameter in last_layers[0].parameters():  # the output is linear in these
-            parameter.mul_(0.5)

@@ -1,20 +1,27 @@
-"""The optimisation loop: the budget, the schedule, validation and the best weights."""
+"""The optimisation loop: the schedule, validation, the best weights and the state of it all."""
 
 import copy
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from mno_ext.data import Samples
 from mno_ext.data.batches import Batches
+from mno_ext.data.stream import StreamedBatches
 from mno_ext.models import OperatorModel
+from mno_ext.training.budget import Budget
+from mno_ext.training.checkpoint import Checkpoints, Interrupted, State
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.history import Record
+from mno_ext.training.objective import Objective
 from mno_ext.training.soap import Soap
+from mno_ext.training.team import Team
 
 WARM_UP_STEPS = 50
 # A run validates this many times at most, and at most once in so many steps.
@@ -28,32 +35,6 @@ DIVERGED_LOSS = 10.0
 
 class DivergenceError(RuntimeError):
     """Training blew up, so there is no model."""
-
-
-class Budget:
-    """Seconds from now on, or a number of steps."""
-
-    def __init__(self, seconds: float | None, steps: int | None) -> None:
-        if (seconds is None) == (steps is None):
-            raise ValueError("give seconds or steps, not both")
-        if seconds is not None and not 0 < seconds < math.inf:
-            raise ValueError(f"seconds must be positive and finite, got {seconds}")
-        if steps is not None and not (1 <= steps < math.inf and steps == int(steps)):
-            raise ValueError(f"steps must be a positive integer, got {steps}")
-        self.seconds, self.steps = seconds, steps
-        self.started = time.perf_counter()
-
-    def elapsed(self) -> float:
-        return time.perf_counter() - self.started
-
-    def remainder(self, reserve: float) -> Callable[[int], float]:
-        """Maps the steps done to the share used of what is left now, less `reserve` seconds."""
-        steps, start = self.steps, self.elapsed()
-        if steps is not None:
-            return lambda done: done / steps
-        assert self.seconds is not None
-        span = max(self.seconds - start - reserve, 1e-9)
-        return lambda done: (self.elapsed() - start) / span
 
 
 @torch.no_grad()
@@ -89,63 +70,165 @@ class _Average:
             yield
             torch._foreach_copy_(self.parameters, latest)
 
+    def state_dict(self) -> State:
+        return {"count": self.count} | {str(index): mean for index, mean in enumerate(self.means)}
 
-def optimise(
-    model: OperatorModel,
-    optimiser: Soap,
-    train: Batches,
-    validation: Batches,
-    *,
-    budget: Budget,
-    learning_rate: float,
-    constraints: Constraints,
-    bar: tqdm,
-) -> list[Record]:
-    """Train until the budget is spent. However that ends, the model has its best weights."""
-    before = budget.elapsed()
-    first_loss = validation_loss(model, validation)
-    used = budget.remainder(reserve=budget.elapsed() - before)  # for the last validation
-    records: list[Record] = []
-    best_loss, best_weights = math.inf, _weights(model)
-    step, share = 0, 0.0
-    try:
-        while share < 1:
-            model.train()
-            start, until = step, share + 1 / VALIDATIONS
-            total = torch.zeros((), device=train.device)
-            average = _Average(optimiser.parameters)
-            while share < 1 and (share < until or step < start + STEPS_BETWEEN_VALIDATIONS):
-                alpha, u, x, y, mask = batch = train.draw()
-                loss = model(alpha, u, x, target=y, mask=mask, standardized=True)
-                loss.backward()
-                total += loss.detach()
-                constraints.mask_gradient()
-                warm_up = min(1.0, max((step + 1) / WARM_UP_STEPS, 5 * share))
-                optimiser.step(learning_rate * warm_up * (1 - share))
-                step += 1
-                share = used(step)
-                constraints.apply(batch, share)
-                if step % STEPS_BETWEEN_AVERAGES == 0:
-                    average.add()
-                bar.update(min(share, 1.0) - bar.n)
+    def load_state_dict(self, state: State) -> None:
+        self.count = state["count"]
+        for index, mean in enumerate(self.means):
+            mean.copy_(state[str(index)])
 
-            # At the end the rate is zero, so the last weights have no noise to average away.
-            with average.in_place() if share < 1 else nullcontext():
-                constraints.apply(batch, share)
-                held_out = validation_loss(model, validation)
-                train_loss = float(total) / (step - start)
-                record = Record(step, budget.elapsed(), train_loss, held_out, constraints.met)
-                _check_convergence(record, first_loss if share >= 1 else math.inf)
-                records.append(record)
-                if record.eligible and held_out <= best_loss:
-                    best_loss, best_weights = held_out, _weights(model)
-            bar.set_postfix_str(
-                f"step {step}, loss {record.train_loss:.2e}, validation {held_out:.2e}", False
-            )
-    finally:
-        model.load_state_dict(best_weights)
-        model.eval()
-    return records
+
+@dataclass
+class _Position:
+    """Where a run is. Shares are of its budget."""
+
+    first_loss: float
+    step: int = 0
+    share: float = 0.0
+    validated_step: int = 0
+    validated_share: float = 0.0
+
+    def validation_is_due(self) -> bool:
+        return self.share >= 1 or (
+            self.share >= self.validated_share + 1 / VALIDATIONS
+            and self.step >= self.validated_step + STEPS_BETWEEN_VALIDATIONS
+        )
+
+
+class Trainer:
+    """Whatever depends on a clock or a signal is agreed in the team, so no process leaves early."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimiser: Soap,
+        constraints: Constraints,
+        train: Batches | StreamedBatches,
+        validation: Batches,
+        budget: Budget,
+        team: Team,
+    ) -> None:
+        self.model, self.physics = objective.model, objective.physics
+        self.objective = team.wrap(objective)
+        self.optimiser, self.constraints = optimiser, constraints
+        self.train, self.validation, self.budget, self.team = train, validation, budget, team
+        self.records: list[Record] = []
+        self.best_weights = _weights(self.model)
+        self.average = _Average(optimiser.parameters)
+        self.total = torch.zeros((), device=validation.device)  # of the losses since validating
+        before = budget.elapsed()
+        self.at = _Position(first_loss=self._validation_loss())
+        self.validation_seconds = budget.elapsed() - before
+        if self.physics is not None:
+            self.physics.balance(team)
+
+    def offer_start(self) -> None:
+        """Let the weights as they are be the result, if training finds no better."""
+        (loss,) = self.team.mean(float(self._backward(self.train.draw())))
+        self.model.zero_grad()
+        eligible = self.constraints.met and self.constraints.bounds is None
+        self.records.append(Record(0, self.budget.elapsed(), loss, self.at.first_loss, eligible))
+
+    def run(self, rate: float, reserve: float, checkpoints: Checkpoints, bar: tqdm) -> None:
+        """Train until `reserve` seconds are left. However that ends, the best weights are kept."""
+        at = self.at
+        used = self.budget.remainder(reserve + self.validation_seconds, at.share)
+        try:
+            with checkpoints.catching_signals():
+                self.model.train()
+                while at.share < 1:
+                    batch = self.train.draw()
+                    self.total += self._backward(batch)
+                    self.constraints.mask_gradient()
+                    warm_up = min(1.0, max((at.step + 1) / WARM_UP_STEPS, 5 * at.share))
+                    self.optimiser.step(rate * warm_up * (1 - at.share))
+                    at.step += 1
+                    at.share, signal, due = self.team.largest(
+                        used(at.step), checkpoints.signal, checkpoints.due()
+                    )
+                    self.constraints.apply(batch, at.share)
+                    if at.step % STEPS_BETWEEN_AVERAGES == 0:
+                        self.average.add()
+                    bar.update(min(at.share, 1.0) - bar.n)
+                    if at.validation_is_due():
+                        bar.set_postfix_str(self._validate(batch), False)
+                    if checkpoints.path is not None and (signal or due or at.share >= 1):
+                        checkpoints.write(self.state_dict(), needed=bool(signal))
+                        if signal:
+                            raise Interrupted(int(signal), at.step, checkpoints.path)
+        finally:
+            self.model.load_state_dict(self.best_weights)
+            self.model.eval()
+
+    def _backward(self, batch: Samples) -> Tensor:
+        loss, data_loss = self.objective(batch)
+        loss.backward()
+        return data_loss
+
+    def _validation_loss(self) -> float:
+        return self.team.mean(validation_loss(self.model, self.validation))[0]
+
+    def _validate(self, batch: Samples) -> str:
+        at = self.at
+        self.team.align(self.optimiser.parameters + self.average.means)
+        # At the end the rate is zero, so the last weights have no noise to average away.
+        with self.average.in_place() if at.share < 1 else nullcontext():
+            self.constraints.apply(batch, at.share)
+            held_out = self._validation_loss()
+            (loss,) = self.team.mean(float(self.total) / (at.step - at.validated_step))
+            record = Record(at.step, self.budget.elapsed(), loss, held_out, self.constraints.met)
+            _check_convergence(record, at.first_loss if at.share >= 1 else math.inf)
+            earlier = (other.validation_loss for other in self.records if other.eligible)
+            if record.eligible and held_out <= min(earlier, default=math.inf):
+                self.best_weights = _weights(self.model)
+            self.records.append(record)
+        at.validated_step, at.validated_share = at.step, at.share
+        self.total.zero_()
+        self.average = _Average(self.optimiser.parameters)
+        if self.physics is not None:
+            self.physics.balance(self.team)
+        self.model.train()
+        return f"step {at.step}, loss {loss:.2e}, validation {held_out:.2e}"
+
+    def _shared_parts(self) -> dict[str, Any]:
+        names = ("model", "optimiser", "constraints", "average")
+        return {name: getattr(self, name) for name in names}
+
+    def state_dict(self) -> State:
+        device = self.validation.device
+        own = {
+            "batches": self.train.state_dict(),
+            "physics": None if self.physics is None else self.physics.state_dict(),
+            "loss_sum": self.total.cpu(),
+            "cpu_generator": torch.get_rng_state(),
+            "cuda_generator": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        }
+        return {name: part.state_dict() for name, part in self._shared_parts().items()} | {
+            "position": asdict(self.at),
+            "seconds": self.budget.elapsed(),
+            "records": [asdict(record) for record in self.records],
+            "best": self.best_weights,
+            "processes": {str(rank): state for rank, state in enumerate(self.team.gather(own))},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        if self.team.size > 1:  # DDP reorders its sums after one step, which changes the rounding
+            self._backward(self.train.draw())
+            self.model.zero_grad()
+        for name, part in self._shared_parts().items():
+            part.load_state_dict(state[name])
+        self.at, self.best_weights = _Position(**state["position"]), state["best"]
+        self.records = [Record(**record) for record in state["records"]]
+        self.budget.started -= state["seconds"]
+        own, device = state["processes"][str(self.team.rank)], self.validation.device
+        self.train.load_state_dict(own["batches"])
+        if self.physics is not None:
+            self.physics.load_state_dict(own["physics"])
+        self.total.copy_(own["loss_sum"])
+        torch.set_rng_state(own["cpu_generator"])
+        if device.type == "cuda" and own["cuda_generator"] is not None:
+            torch.cuda.set_rng_state(own["cuda_generator"], device)
 
 
 def _weights(model: OperatorModel) -> dict[str, Tensor]:

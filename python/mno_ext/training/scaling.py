@@ -1,13 +1,20 @@
 """Fit a model's scaling to the training samples."""
 
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.models import Affine, Scaling
+from mno_ext.data.surveys import inputs_only, random_part, survey
+from mno_ext.models import MLP, Affine, OperatorModel, Scaling, choose_knees, warp
+from mno_ext.training.structure import coordinate_knees
 
 # Up to this many columns are scalar parameters, unless the data gives their grid.
 MAX_SCALARS = 8
+# The samples that decide what kind of quantity an input is.
+EXAMPLES = 512
 # The scale of an output that never varies, relative to its value: the network's noise is then
 # invisible in physical units.
 CONSTANT_OUTPUT_SCALE = 1e-6
@@ -66,41 +73,111 @@ def _is_function(rows: Tensor, mean: Tensor, std: Tensor) -> bool:
     return bool(torch.cosine_similarity(scores[:, 1:], scores[:, :-1], dim=0).median() > 0.3)
 
 
-def _input_affine(moments: _Moments, rows: Tensor, has_grid: bool) -> Affine:
-    mean, std, low, high = moments.result()
-    if std.any() and (has_grid or _is_function(rows, mean, std)):
-        # One scale for all sensors: some hardly vary, and their noise must not be blown up.
-        std = (std.max() * (std / std.max()).square().mean().sqrt()).repeat(len(std))
-    return Affine(mean, _first_positive(std, mean.abs(), torch.ones_like(std)), low, high)
+def _parts(data: Dataset, name: str, rows: Tensor) -> list[tuple[slice, bool]]:
+    """The columns of each quantity in an input, and whether it is a sampled function."""
+    sizes = getattr(data, f"{name}_parts") or (rows.shape[1],)
+    moments = _Moments()
+    moments.add(rows)
+    mean, std, _, _ = moments.result()
+    parts = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    has_grid = bool(getattr(data, f"{name}_shape"))
+    return [(p, has_grid or _is_function(rows[:, p], mean[p], std[p])) for p in parts]
 
 
-def _output_affine(moments: _Moments) -> Affine:
-    mean, std, low, high = moments.result()
+def _input_knees(rows: Tensor, parts: list[tuple[slice, bool]]) -> Tensor:
+    """A function is warped as a whole, and only if its peak spans decades: tails always do."""
+    knees = torch.zeros(rows.shape[1], dtype=torch.float64)
+    for part, is_function in parts:
+        values = rows[:, part]
+        if not is_function:
+            knees[part] = choose_knees(values)
+        elif values.min() > 0 or values.max() < 0:
+            knees[part] = choose_knees(values.abs().amax(1, keepdim=True))
+    return knees
+
+
+def _input_affine(
+    name: str, sources: Sequence[tuple[Dataset, Tensor]], may_warp: bool
+) -> Affine | None:
+    sources = [(inputs_only(data), samples) for data, samples in sources]
+    if getattr(sources[0][0], name) is None:
+        return None
+    some = [(data, random_part(survey(data, samples), EXAMPLES)) for data, samples in sources]
+    rows = torch.cat(list(_columns(name, some)))
+    parts = _parts(sources[0][0], name, rows)
+    knee = _input_knees(rows, parts) if may_warp else None
+    mean, std, low, high = _moments(name, sources, knee)
+    for part, is_function in parts:
+        if is_function and (spread := std[part]).any():
+            # One scale for all sensors: some hardly vary, and their noise must not be blown up.
+            std[part] = spread.max() * (spread / spread.max()).square().mean().sqrt()
+    return Affine(mean, _first_positive(std, mean.abs(), torch.ones_like(std)), low, high, knee)
+
+
+def _columns(name: str, sources: Sequence[tuple[Dataset, Tensor]]) -> Iterator[Tensor]:
+    for data, samples in sources:
+        if name == "x" and data.shared_points and data.mask is None:
+            samples = samples[:1]
+        for chunk in data.chunks(survey(data, samples)):
+            yield chunk.columns(name)
+
+
+def _moments(
+    name: str, sources: Sequence[tuple[Dataset, Tensor]], knee: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The mean and std of the warped values, and the physical range."""
+    physical, warped = _Moments(), _Moments()
+    for values in _columns(name, sources):
+        physical.add(values)
+        if knee is not None and knee.any():
+            warped.add(warp(values, knee))
+    mean, std, low, high = physical.result()
+    if knee is not None and knee.any():
+        warped_mean, warped_std, _, _ = warped.result()
+        mean, std = warped_mean.where(knee > 0, mean), warped_std.where(knee > 0, std)
+    return mean, std, low, high
+
+
+def _output_affine(data: Dataset, samples: Tensor) -> Affine:
+    mean, std, low, high = _moments("y", [(data, samples)])
     smallest = std[std > 0].min() if std.any() else std.new_ones(())
     constant = CONSTANT_OUTPUT_SCALE * _first_positive(mean.abs(), smallest)
     return Affine(mean, _first_positive(std, constant), low, high)
 
 
-def fit_scaling(data: Dataset, samples: Tensor) -> Scaling:
+def fit_scaling(
+    data: Dataset,
+    samples: Tensor,
+    unlabelled: Sequence[Dataset] = (),
+    periodic: Collection[int] = (),
+    warps_u: bool = True,
+) -> Scaling:
     """Centre and scale alpha, u and each channel of y, and map each axis of x to [-1, 1]."""
-    moments = {name: _Moments() for name in data.arrays() if name != "mask"}
-    for chunk in data.chunks(samples):
-        for name, moment in moments.items():
-            moment.add(chunk.columns(name))
-
-    spread_out = list(data.chunks(samples[:: max(1, len(samples) // 128)]))
-    inputs = {
-        name: _input_affine(
-            moments[name], torch.cat([chunk.columns(name) for chunk in spread_out]), bool(grid)
-        )
-        for name, grid in (("alpha", data.alpha_shape), ("u", data.u_shape))
-        if name in moments
-    }
-    _, std, low, high = moments["x"].result()
-    x = _centre_and_radius(low, torch.where(std > 0, high, low))
+    sources = [(data, samples), *((extra, torch.arange(len(extra))) for extra in unlabelled)]
+    knee = coordinate_knees(data, samples)
+    knee[list(periodic)] = 0
+    _, std, low, high = _moments("x", sources)
+    x = _centre_and_radius(warp(low, knee), warp(torch.where(std > 0, high, low), knee))
     return Scaling(
-        alpha=inputs.get("alpha"),
-        u=inputs.get("u"),
-        x=Affine(*x, low, high),
-        y=_output_affine(moments["y"]),
+        alpha=_input_affine("alpha", sources, may_warp=True),
+        u=_input_affine("u", sources, may_warp=warps_u),
+        x=Affine(*x, low, high, knee),
+        y=_output_affine(data, samples),
     )
+
+
+def scale_model(
+    model: OperatorModel, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
+) -> None:
+    """Give `model` a scaling, or widen the training ranges of the one that it has."""
+    # An affine branch is there because y is affine in u, which a warp would undo.
+    is_affine = isinstance(model.u_branch, MLP) and len(model.u_branch.layers) == 1
+    fitted = fit_scaling(data, samples, unlabelled, model.periodic or (), warps_u=not is_affine)
+    if model.scaling is None:
+        model.scaling = fitted
+        return
+    for name, new in fitted.named_children():
+        old = getattr(model.scaling, name)
+        if old is not None and old.table.shape == new.table.shape:
+            old.low.copy_(old.low.cpu().minimum(new.low))
+            old.high.copy_(old.high.cpu().maximum(new.high))

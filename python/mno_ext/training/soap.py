@@ -8,6 +8,7 @@ factors rotated, and updates the factors only every few steps.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,7 @@ class _Stack:
             # eigh raises on NaN; a diverged run is reported from its loss instead.
             gram = _gram(self.gradient, axis).nan_to_num(0, 0, 0)
             values, vectors = torch.linalg.eigh(gram.double())
-            self.bases[axis] = vectors.flip(-1).to(factor.dtype)
+            self.bases[axis] = vectors.flip(-1).to(factor.dtype).contiguous()
             factor.copy_(torch.diag_embed((1 - decay) * values.flip(-1)))
 
     def update_factors(self, rotated: Tensor, decay: float) -> None:
@@ -129,6 +130,27 @@ class Soap:
         self.matrices = [parameter for parameter in self.parameters if parameter.ndim > 1]
         self.stacks = [_Stack(group[0], len(group), shape) for shape, group in by_shape.items()]
         self.slots = [slot for stack in self.stacks for slot in stack.gradient]
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"steps": self.steps}
+        for index, stack in enumerate(self.stacks):
+            state[str(index)] = (
+                {"mean": stack.mean, "square": stack.square}
+                | {f"factor{axis}": factor for axis, factor in stack.factors.items()}
+                | {f"basis{axis}": basis for axis, basis in stack.bases.items()}
+            )
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up the state of an optimiser that has made at least one step."""
+        self.steps = state["steps"]
+        for index, stack in enumerate(self.stacks):
+            saved = state[str(index)]
+            stack.mean.copy_(saved["mean"])
+            stack.square.copy_(saved["square"])
+            for axis, factor in stack.factors.items():
+                factor.copy_(saved[f"factor{axis}"])
+                stack.bases[axis] = saved[f"basis{axis}"].to(factor)
 
     @torch.no_grad()
     def step(self, rate: float) -> None:

@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.models import MLP, OperatorModel
+from mno_ext.data.surveys import random_part
+from mno_ext.models import MLP, OperatorModel, choose_knees, warp
 
 # Far above Nyquist's 2, because the trunk forms harmonics of its features. At 5, the error
 # between the points of a smooth test field was 20 times that on them.
 POINTS_PER_PERIOD = 7.5
+# How many samples, and points of them at a time, show whether a coordinate spans decades.
+KNEE_SAMPLES, KNEE_POINTS = 32, 8192
 # A direction with less of the inputs' largest variance than this holds only rounding errors.
 NULL_VARIANCE = 1e-9
 # Finding the directions costs the square of an input's length for each sample.
@@ -22,12 +25,19 @@ LINEAR_MISFIT = 1e-3
 SPARE_INPUTS = 8
 
 
+def coordinate_knees(data: Dataset, train: Tensor) -> Tensor:
+    """(d,): the knee of each axis of x on which the points span many decades, and otherwise 0."""
+    chunks = data.chunks(random_part(train, KNEE_SAMPLES))
+    return choose_knees(torch.cat([random_part(c.columns("x"), KNEE_POINTS) for c in chunks]))
+
+
 def resolved_harmonics(data: Dataset, train: Tensor) -> list[int]:
     """For each axis of x, the largest j for which the training points resolve sin(pi j x).
 
     Faster features would fit the points just as well, but swing freely between them.
     """
     points = next(data.chunks(train, at_most=256)).columns("x").double()
+    points = warp(points, coordinate_knees(data, train))
     intervals = [  # the axis's length over its widest gap
         float((axis[-1] - axis[0]) / axis.diff().max()) if len(axis) > 1 else 1.0
         for axis in map(torch.unique, points.T)
@@ -64,7 +74,7 @@ def input_subspaces(
             continue
         weight = getattr(branch.layers[0], "weight", None)
         values, vectors = _principal_directions(rows)
-        if weight is not None and len(values):
+        if weight is not None and len(values) and weight.shape[1] == len(vectors):
             gain = min(1.0, INPUT_VARIANCE / float(values.sum())) ** 0.5
             found[weight] = (gain * vectors).to(weight.dtype)
     return found

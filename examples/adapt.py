@@ -1,0 +1,42 @@
+"""Adapt a saved model to a few tasks beyond its range: python examples/adapt.py"""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+import mno_ext as mno
+
+SMALL = {"ranks": (6, 8, 16), "width": 32, "depth": 2}
+
+
+def pendulums(alpha, inputs):
+    """y'' = -alpha sin(y), from the angle and the velocity u, by leapfrog steps."""
+    u, t = 2 * torch.rand(len(alpha), inputs, 2) - 1, torch.linspace(0, 2, 65)
+    angles, velocity = [u[..., 0]], u[..., 1] - t[1] / 2 * alpha * u[..., 0].sin()
+    for _ in t[1:]:
+        angles.append(angles[-1] + t[1] * velocity)
+        velocity = velocity - t[1] * alpha * angles[-1].sin()
+    return mno.Dataset(alpha=alpha, u=u, x=t, y=torch.stack(angles, -1))
+
+
+def main():
+    torch.manual_seed(0)
+    new = torch.tensor([[7.0], [8.0]])
+    few, test = pendulums(new, 6), pendulums(new, 100)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.safetensors"
+        many = pendulums(2 + 4 * torch.rand(60, 1), 16)
+        mno.save(mno.fit(many, steps=500, progress=False, **SMALL), path)
+        models = {
+            "As saved": mno.load(path),
+            "From scratch": mno.fit(few, steps=200, progress=False, **SMALL),
+            "Adapted": mno.fit(few, mno.load(path), steps=200, progress=False),
+        }
+    for name, model in models.items():
+        error = (model(test.alpha[:, None], test.u, test.x) - test.y).norm() / test.y.norm()
+        print(f"{name}: {error:.1%} error on new inputs of the new tasks")
+
+
+if __name__ == "__main__":
+    main()

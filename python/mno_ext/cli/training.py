@@ -1,0 +1,125 @@
+"""`mno train`, alone or as one of torchrun's processes."""
+
+import os
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from mno_ext import analysis, load, save
+from mno_ext.analysis.comparison import validate
+from mno_ext.cli.outputs import (
+    CHECKPOINT_FILE,
+    HISTORY_FILE,
+    MODEL_FILE,
+    REPORT_FILE,
+    RUN_FILES,
+    error_table,
+    model_file,
+    prepare_outputs,
+)
+from mno_ext.data import Dataset, load_data
+from mno_ext.models import OperatorModel
+from mno_ext.training import History, fit_with_history
+
+_PASSED_ON = (
+    "seconds",
+    "steps",
+    "seed",
+    "device",
+    "learning_rate",
+    "density",
+    "coverage",
+    "resume",
+)
+
+
+def train(arguments: Namespace) -> None:
+    """Fit a model to a data file."""
+    distributed = dist.is_torchelastic_launched()
+    writes = not distributed or int(os.environ["RANK"]) == 0
+    folder, checkpoint = arguments.out, arguments.out / CHECKPOINT_FILE
+    start, architecture = _first_model(arguments)
+    data = load_data(arguments.data)
+    overwrite = writes and _prepare_folder(folder, arguments.resume, arguments.overwrite)
+    model, history = fit_with_history(
+        data,
+        start,
+        checkpoint=checkpoint,
+        distributed=distributed,
+        progress=not arguments.quiet,
+        **{name: getattr(arguments, name) for name in _PASSED_ON},
+        **architecture,
+    )
+    if not writes:
+        return
+    save_run(model, history, folder, overwrite)
+    checkpoint.unlink(missing_ok=True)
+    name = arguments.data.name
+    report = None if arguments.no_report else report_run(model, data, history, folder, name)
+    evaluation = validate(model, data, history.split) if report is None else report.model
+    print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
+    if model.bands is not None:
+        widths = ", ".join(f"{width:.3g}" for width in model.bands.half_width.tolist())
+        print(f"The {100 * model.bands.coverage:g}% bands are the prediction +- {widths}.")
+    if report is not None:
+        print(f"\n{report.verdict}")
+
+
+def _first_model(arguments: Namespace) -> tuple[str | OperatorModel, dict[str, Any]]:
+    """The model to train, or its name and the arguments for its class."""
+    periodic = dict(arguments.periodic or ())
+    if len(periodic) < len(arguments.periodic or ()):
+        raise ValueError("--periodic names an axis twice")
+    architecture = {"clip": arguments.clip, "periodic": periodic or None}
+    if arguments.start is None:
+        return arguments.model or "separable", architecture
+    for name, value in (architecture | {"model": arguments.model}).items():
+        if value is not None:
+            raise ValueError(f"--{name} cannot go with --start, whose model decides it")
+    return load(model_file(arguments.start)), {}
+
+
+def _prepare_folder(folder: Path, resume: bool, overwrite: bool) -> bool:
+    """Refuse to lose earlier work. Return whether the run may replace its files."""
+    checkpoint = folder / CHECKPOINT_FILE
+    if checkpoint.exists() and not (resume or overwrite):
+        raise ValueError(
+            f"{folder} holds an unfinished run; pass --resume to continue it, or --overwrite"
+        )
+    overwrite = overwrite or checkpoint.exists()  # it may have been stopped while saving
+    if resume and not overwrite and (folder / MODEL_FILE).exists():
+        raise ValueError(
+            f"the run in {folder} is finished; to train its model further, pass it to --start"
+        )
+    prepare_outputs(*(folder / name for name in RUN_FILES), overwrite=overwrite)
+    if not resume:
+        checkpoint.unlink(missing_ok=True)
+    return overwrite
+
+
+def save_run(model: OperatorModel, history: History, folder: Path, overwrite: bool) -> None:
+    save(model, folder / MODEL_FILE, overwrite=overwrite)
+    history.save(folder / HISTORY_FILE, overwrite)
+    if overwrite:  # a page about the replaced model would mislead
+        (folder / REPORT_FILE).unlink(missing_ok=True)
+    last = history.records[-1]
+    print(f"Trained {last.step} steps in {last.seconds:.1f} s; step {history.best.step} was best.")
+    print(f"Wrote {folder / MODEL_FILE} and {folder / HISTORY_FILE}")
+
+
+def report_run(
+    model: OperatorModel, data: Dataset, history: History, folder: Path, name: str
+) -> analysis.Comparison | None:
+    """Write the page of a run that is already saved, so that a failure costs only the page."""
+    try:
+        title = f"Training report: {name}"
+        comparison = analysis.write_report(model, data, history, folder / REPORT_FILE, title=title)
+    except Exception as error:
+        message = f"the model is saved, but its report failed: {type(error).__name__}: {error}"
+        warnings.warn(message, stacklevel=1)
+        return None
+    print(f"Wrote {folder / REPORT_FILE}")
+    return comparison

@@ -1,0 +1,123 @@
+"""Prediction bands that cover a stated share of the points of a new task.
+
+Errors at the points of one task move together, so the task is the exchangeable unit. With n
+calibration tasks, the half-width is the least that covers coverage (n + 1) / n of their points,
+each task weighing the same. The expected share covered on a new task is then at least `coverage`.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mno_ext.data import Dataset, Split
+from mno_ext.data.surveys import inputs_only
+from mno_ext.models import Bands, OperatorModel
+from mno_ext.models.datasets import check_compatible, output_chunks
+from mno_ext.models.records import fingerprint, task_keys
+
+# Errors kept at once. Beyond this, each sample gives a random part of its points.
+MAX_SCORES = 1 << 20
+# `reserve` takes this share of the tasks, if that is more than it needs, and never more than that.
+USUAL_SHARE, LARGEST_SHARE = 0.1, 1 / 3
+# It takes no more tasks than this unless it needs to, and returns about this many samples at most.
+AMPLE_TASKS, MAX_SAMPLES = 500, 2048
+
+
+def tasks_needed(coverage: float, parts: int = 2) -> int:
+    """The n at which the margin 1 / (n + 1) takes one of `parts` parts of the misses allowed.
+
+    At two parts, 90% bands cover up to 95%; with fewer tasks they would be needlessly wide.
+    """
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage must lie between 0 and 1, like 0.9; got {coverage!r}")
+    return math.ceil(parts / (1 - coverage) - 1 - 1e-9)
+
+
+def _units(data: Dataset, has_tasks: bool) -> tuple[Tensor, str]:
+    return (data.task_ids(), "tasks") if has_tasks else (data.input_ids(), "inputs")
+
+
+def reserve(data: Dataset, split: Split, coverage: float, seed: int = 0) -> tuple[Split, Tensor]:
+    """Take calibration samples out of `split.train`, by whole tasks, or by inputs with no alpha."""
+    ids, units = _units(data, data.alpha is not None)
+    least, total = tasks_needed(coverage), len(ids.unique())
+    candidates = ids[split.train].unique()
+    count = max(tasks_needed(coverage, parts=3), min(AMPLE_TASKS, round(USUAL_SHARE * total)))
+    count = min(count, int(LARGEST_SHARE * total + 1e-9))
+    if count < least:
+        raise ValueError(
+            f"too few {units} for {100 * coverage:g}% bands: {least} must be set aside for "
+            f"them, which needs {round(least / LARGEST_SHARE)} in all, and the data has {total}; "
+            f"add {units} or ask for a lower coverage"
+        )
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(len(candidates), generator=generator)
+    chosen, samples = candidates[order[:count]], data.counted_samples()
+    train = split.train[~torch.isin(ids[split.train], chosen)]
+    samples = samples[torch.isin(ids[samples], chosen)]
+    # Where tasks share inputs, errors on the inputs seen in training are too small.
+    inputs = data.input_ids()
+    fresh = samples[~torch.isin(inputs[samples], inputs[train])]
+    if len(ids[fresh].unique()) >= least:
+        samples = fresh
+    if len(samples) > MAX_SAMPLES:  # equally many from each, at random
+        samples = samples[torch.randperm(len(samples), generator=generator)]
+        parts = [samples[ids[samples] == each][: max(1, MAX_SAMPLES // count)] for each in chosen]
+        samples = torch.cat(parts).sort().values
+    description = f"{split.description}, with {count} more {units} set aside for the bands"
+    return replace(split, train=train, description=description), samples
+
+
+def calibrate(
+    model: OperatorModel, data: Dataset, coverage: float = 0.9, samples: Tensor | None = None
+) -> Bands:
+    """Set `model.bands` from `data`, or from its `samples`, and return them.
+
+    The tasks must have played no part in choosing the weights, in training or in validation.
+    """
+    least = tasks_needed(coverage)
+    if data.y is None:
+        raise ValueError("array y is missing; calibration needs it")
+    check_compatible(model, data)
+    counted = data.counted_samples()
+    samples = counted if samples is None else counted[torch.isin(counted, samples)]
+    ids, units = _units(data, model.alpha_dim is not None)
+    sizes = ids[samples].bincount()
+    count = int(sizes.count_nonzero())
+    if count < least:
+        raise ValueError(
+            f"too few {units} to calibrate {100 * coverage:g}% bands: there are {count}, and "
+            f"{least} are needed; add {units} or ask for a lower coverage"
+        )
+    refuse_seen(model, data, samples)
+
+    kept = max(1, MAX_SCORES // (len(samples) * (model.channels or 1)))
+    generator, scores, weights = torch.Generator().manual_seed(0), [], []
+    for numbers, chunk, predicted in output_chunks(model, data, samples):
+        assert chunk.y is not None
+        errors = (predicted - torch.atleast_3d(chunk.y)).abs()
+        mask = torch.ones(errors.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
+        if kept < mask.shape[1]:
+            points = (torch.rand(mask.shape, generator=generator) + mask).topk(kept).indices
+            errors, mask = errors.take_along_dim(points[..., None], 1), mask.gather(1, points)
+        scores.append(errors[mask])
+        weight = 1 / (sizes[ids[numbers]] * mask.sum(1)).double()
+        weights.append(weight.repeat_interleave(mask.sum(1)))
+    ordered, order = torch.cat(scores).sort(0)
+    covered = torch.cat(weights)[order].cumsum(0)  # in tasks
+    place = (covered < coverage * (count + 1) - 1e-9).sum(0, keepdim=True)
+    model.bands = Bands(ordered.gather(0, place)[0], float(coverage), count, fingerprint(model))
+    return model.bands
+
+
+def refuse_seen(model: OperatorModel, data: Dataset, samples: Tensor) -> None:
+    if model.statistics is None or data.alpha is None:
+        return
+    keys = [task_keys(chunk.columns("alpha")) for chunk in inputs_only(data).chunks(samples)]
+    if torch.isin(torch.cat(keys), model.statistics.seen).any():
+        raise ValueError(
+            "some of these tasks were used to train or validate the model, which would make the "
+            "bands too narrow; calibrate on new tasks"
+        )

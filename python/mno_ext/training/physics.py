@@ -1,0 +1,127 @@
+"""A user's equation as a loss, on unlabelled samples and its own collocation points."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mno_ext.data import Dataset
+from mno_ext.models import OperatorModel
+from mno_ext.models.datasets import check_compatible
+from mno_ext.training.team import Team
+
+# Samples and points in a step. The trunk is differentiated once for each distinct point.
+SHARED_POINTS, OWN_POINTS = (64, 128), (32, 16)
+# The weights are shaken by this share of their size, so many times, to measure a sensitivity.
+SHAKE, SHAKES = 1e-3, 4
+
+
+@dataclass(frozen=True)
+class Physics:
+    """An equation that the model should satisfy, for `fit(physics=...)`.
+
+    Args:
+        residual: Called as `residual(model, alpha, u, x)` in physical units, with alpha (B, m),
+            u (B, q) and x (J, d) or (B, J, d). It returns a tensor that should be zero, or a
+            tuple of them for equations with different units.
+        data: The tasks, inputs and collocation points to draw from; it needs no `y`.
+        weight: Relative to the data loss, once the residual is expressed as an error in `y`.
+    """
+
+    residual: Callable[..., Tensor | Sequence[Tensor]]
+    data: Dataset
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, Dataset):
+            raise TypeError(f"data must be a Dataset, got {type(self.data).__name__}")
+        if self.data.mask is not None:
+            raise ValueError("collocation points take no mask; give only the points that count")
+        if not 0 < self.weight < math.inf:
+            raise ValueError(f"weight must be positive and finite, got {self.weight}")
+
+
+class PhysicsLoss:
+    """The weighted mean squares of residuals, in the units of the data loss.
+
+    Shaking the weights changes both a residual and the standardized output. Dividing by the ratio
+    of those changes removes the residual's units, and the size of its derivatives.
+    """
+
+    def __init__(self, model: OperatorModel, terms: Sequence[Physics], seed: int) -> None:
+        for term in terms:
+            check_compatible(model, term.data)
+        self.model, self.terms, self.rng = model, terms, np.random.default_rng([seed, 1])
+        self.sensitivities: list[list[float]] = []  # for each term, of each of its residuals
+
+    def __call__(self) -> Tensor:
+        losses = [
+            term.weight * (residual / sensitivity).square().mean()
+            for term, sensitivities in zip(self.terms, self.sensitivities, strict=True)
+            for residual, sensitivity in zip(
+                self._residuals(term, self._draw(term.data)), sensitivities, strict=True
+            )
+        ]
+        return torch.stack([loss.to(self.model._like().dtype) for loss in losses]).sum()
+
+    def balance(self, team: Team) -> None:
+        """Measure the sensitivities at the present weights."""
+        self.model.eval()
+        self.sensitivities = [team.mean(*self._sensitivities(term)) for term in self.terms]
+        self.model.train()
+
+    def _sensitivities(self, term: Physics) -> list[float]:
+        assert self.model.scaling is not None
+        batch, scale = self._draw(term.data), self.model.scaling.y.scale
+
+        def values() -> list[Tensor]:
+            found = [self.model(*batch) / scale, *self._residuals(term, batch)]
+            return [each.detach().double() for each in found]
+
+        parameters = [p.detach() for p in self.model.parameters() if p.requires_grad]
+        kept, before = [parameter.clone() for parameter in parameters], values()
+        changes = torch.zeros(len(before), dtype=torch.float64)
+        for _ in range(SHAKES):
+            try:
+                for parameter in parameters:
+                    noise = torch.from_numpy(self.rng.standard_normal(tuple(parameter.shape)))
+                    parameter += SHAKE * parameter.square().mean().sqrt() * noise.to(parameter)
+                pairs = zip(values(), before, strict=True)
+                changes += torch.stack([(new - old).square().mean() for new, old in pairs]).cpu()
+            finally:
+                torch._foreach_copy_(parameters, kept)
+        ratios = (changes[1:] / changes[0]).sqrt()
+        if not self.sensitivities and not (ratios.isfinite() & (ratios > 0)).all():
+            raise ValueError("a residual is not finite, or does not depend on the model")
+        return torch.where(ratios > 0, ratios, math.inf).tolist()
+
+    def _draw(self, data: Dataset) -> tuple[Tensor | None, ...]:
+        samples, points = (
+            torch.from_numpy(self.rng.choice(total, min(total, count), replace=False))
+            for total, count in zip(
+                (len(data), data.points),
+                SHARED_POINTS if data.shared_points else OWN_POINTS,
+                strict=True,
+            )
+        )
+        alpha, u, x, _, _ = data.take(samples)
+        device = self.model._like().device
+        return tuple(None if t is None else t.to(device) for t in (alpha, u, x[..., points, :]))
+
+    def _residuals(self, term: Physics, batch: tuple[Tensor | None, ...]) -> Sequence[Tensor]:
+        found = term.residual(self.model, *batch)
+        residuals = found if isinstance(found, tuple | list) else [found]
+        if not residuals or not all(torch.is_tensor(r) and r.requires_grad for r in residuals):
+            raise ValueError("a residual must be a tensor computed from the model, not detached")
+        return residuals
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self.rng.bit_generator.state, "sensitivities": self.sensitivities}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["generator"]
+        self.sensitivities = state["sensitivities"]

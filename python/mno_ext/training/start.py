@@ -1,0 +1,112 @@
+"""What a run needs before its first step: scaled batches, and weights that can learn."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mno_ext.data import Dataset
+from mno_ext.data.batches import Batches, BatchShape
+from mno_ext.data.stream import StreamedBatches, needs_streaming
+from mno_ext.data.surveys import inputs_only, survey
+from mno_ext.models import MLP, OperatorModel
+from mno_ext.models.scaling import warp
+from mno_ext.training import defaults
+from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
+
+
+def _standardize(model: OperatorModel, name: str, values: Tensor) -> Tensor:
+    """`Affine.standardize`, but in place: this pass is most of the set-up."""
+    affine = getattr(model.scaling, name)
+    values = values.to(affine.table.device, torch.float64, copy=True)
+    return warp(values, affine.knee).sub_(affine.shift).div_(affine.scale)
+
+
+def _batches(
+    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+) -> Batches:
+    like = model._like()
+    return Batches(
+        *(data, samples, shape, lambda name, values: _standardize(model, name, values)),
+        seed=seed,
+        device=like.device,
+        dtype=like.dtype,
+    )
+
+
+def training_batches(
+    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+) -> Batches | StreamedBatches:
+    def stage(data: Dataset, samples: Tensor, seed: int) -> Batches:
+        return _batches(model, data, samples, shape, seed)
+
+    if needs_streaming(data, samples):
+        return StreamedBatches(data, samples, shape, stage, seed)
+    return stage(data, samples, seed)
+
+
+def validation_batches(
+    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+) -> Batches:
+    stride = math.ceil(len(samples) / defaults.VALIDATION_SAMPLES)
+    return _batches(model, data, survey(data, samples[::stride]), shape, seed)
+
+
+def find_subspaces(
+    model: OperatorModel, data: Dataset, train: Tensor, unlabelled: Sequence[Dataset]
+) -> dict[str, Tensor]:
+    """`input_subspaces` on the CPU, by the name of each weight."""
+    sources = [(data, train), *((extra, torch.arange(len(extra))) for extra in unlabelled)]
+    rows: dict[str, Tensor | None] = {}
+    for name, other in (("alpha", "u"), ("u", "alpha")):
+        size, pieces = getattr(model, f"{name}_dim"), []
+        for source, samples in sources if size and size <= MAX_SUBSPACE_INPUTS else ():
+            view = inputs_only(source)
+            if (getattr(model, f"{other}_dim") or 0) > MAX_SUBSPACE_INPUTS:
+                setattr(view, other, None)
+            for chunk in view.chunks(survey(view, samples)):
+                pieces.append(_standardize(model, name, chunk.columns(name)).to(model._like()))
+        rows[name] = torch.cat(pieces) if pieces else None
+    found = input_subspaces(model, rows["alpha"], rows["u"])
+    return {
+        name: found[weight].cpu() for name, weight in model.named_parameters() if weight in found
+    }
+
+
+@torch.no_grad()
+def start_inside_subspaces(subspaces: dict[Tensor, Tensor]) -> None:
+    """Make each first layer blind to the directions in which no training input varies."""
+    for weight, basis in subspaces.items():
+        unit = basis / basis.norm(dim=0)
+        weight.copy_(weight @ unit @ unit.T)
+
+
+@torch.no_grad()
+def start_inside_clip(model: OperatorModel, train: Batches | StreamedBatches) -> None:
+    """Shrink the output towards the mean of y, since a clipped output has no gradient."""
+    assert model.scaling is not None and model.clip is not None
+    y = model.scaling.y
+    largest = torch.maximum(y.low.abs(), y.high.abs())
+    room = (model.clip - y.shift.abs()) / y.scale
+    varies = y.high > y.low
+    if (y.shift.abs() > model.clip).any():
+        raise ValueError(
+            f"clip {model.clip:g} would cut off most of y, whose mean size is "
+            f"{y.shift.abs().max():g}; it is a bound on |y| in physical units"
+        )
+    if (largest > model.clip + 0.01 * y.scale).any():
+        message = f"|y| reaches {largest.max():g}, which a clip of {model.clip:g} cuts off"
+        warnings.warn(message, stacklevel=5)
+    networks = (model.trunk, model.u_branch, model.alpha_branch)
+    last_layers = [network.layers[-1] for network in networks if isinstance(network, MLP)]
+    if not (varies.any() and last_layers):
+        return
+    alpha, u, x, _, _ = next(train.sweep()) if isinstance(train, Batches) else train.draw()
+    model.eval()
+    for _ in range(40):
+        if model(alpha, u, x, standardized=True).abs().max() <= room[varies].min() / 2:
+            break
+        for parameter in last_layers[0].parameters():  # the output is linear in these
+            parameter.mul_(0.5)
