@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -30,8 +30,12 @@ def backend(name: str) -> Iterator[None]:
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
     previous, _state.backend = _state.backend, name
+    # A GPU's backward pass would otherwise run on another thread, where a checkpoint would repeat
+    # its forward pass on another back end.
+    stay = name != "auto" and not torch.compiler.is_compiling()
     try:
-        yield
+        with torch.autograd.set_multithreading_enabled(False) if stay else nullcontext():
+            yield
     finally:
         _state.backend = previous
 

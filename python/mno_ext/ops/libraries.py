@@ -36,7 +36,9 @@ def _cuda(index: int) -> ModuleType | str:
         problem = "mno-ext was built without a CUDA toolkit"
     else:
         module = importlib.import_module("mno_ext._cuda")
-        if not (problem := module.problem(index)):
+        with torch.cuda.device(index):  # asking makes the device current
+            problem = module.problem(index)
+        if not problem:
             return module
     warnings.warn(
         f"cuda:{index} has no fused kernels and uses plain torch: {problem}", stacklevel=2
