@@ -6,6 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mno_ext as mno
 from mno_ext.ops import crossover
+from zoo import assert_near, exact, gradients, inputs, launches, make
+
+
+@pytest.fixture
+def few_points_are_fused():
+    """Overrides conftest's, to leave the real limits in place."""
 
 
 class Stages(TorchDispatchMode):
@@ -25,6 +31,7 @@ class Stages(TorchDispatchMode):
         ({}, (3, 64), {"samples", "points"}),
         ({}, (1,), {"samples", "points"}),
         ({}, (3, 2), {"samples"}),
+        ({"width": 8}, (3, 5), {"samples"}),
         ({"ranks": (64, 128, 128)}, (64,), {"points"}),
         ({"u_dim": 4096}, (64,), {"points"}),
         ({"width": 512}, (64,), set()),
@@ -32,10 +39,22 @@ class Stages(TorchDispatchMode):
 )
 def test_auto_leaves_to_torch_what_it_does_faster(sizes, x, native):
     model = mno.SeparableMNO(**{"alpha_dim": 2, "u_dim": 5, "x_dim": 1} | sizes)
-    inputs = torch.rand(3, 2), torch.rand(3, model.u_dim), torch.rand(*x, 1)
+    arguments = torch.rand(3, 2), torch.rand(3, model.u_dim), torch.rand(*x, 1)
     with Stages() as stages:
-        model(*inputs).sum().backward()
+        model(*arguments).sum().backward()
     assert stages.native == native
+
+
+@pytest.mark.parametrize("kind", ["mionet", "pruned"])
+def test_large_branches_go_to_torch_and_leave_the_sparse_sum_fused(kind):
+    model = make(kind, u_dim=40_000)
+    arguments = inputs(model)
+    with launches() as calls:
+        found = gradients(model(*arguments).sum(), model)
+    name, _, _, alpha_branch, u_branch, *_ = calls[0].args
+    assert name == "samples" and len(alpha_branch) == len(u_branch) == 1
+    double, *arguments = exact(model, *arguments)
+    assert_near(found, gradients(double(*arguments).sum(), double))
 
 
 def test_a_gpu_fuses_narrow_heads_at_any_size_and_matrix_heads_when_small():

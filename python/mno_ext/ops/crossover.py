@@ -27,11 +27,11 @@ def samples_faster(
     alpha_branch: Sequence[Tensor], u_branch: Sequence[Tensor], theta: Tensor | None
 ) -> bool:
     """`theta` is the dense one, or None. The arguments are those of `sample_stage`."""
-    if theta is None:  # torch's gather stores a value for each non-zero and sample
-        return True
     layers = [[weight.numel() for weight in branch[1::2]] for branch in (alpha_branch, u_branch)]
     if max(0, 0, *layers[0], *layers[1]) > MAX_LAYER:
         return False
+    if theta is None:  # torch's gather stores a value for each non-zero and sample
+        return True
     if theta.is_cpu:
         return theta.numel() <= CPU_MAX_THETA
     groups, tasks, inputs = *alpha_branch[0].shape[:2], u_branch[0].shape[1]

@@ -40,7 +40,7 @@ def fourier(x: Tensor, frequencies: Tensor | None) -> Tensor:
     return torch.cat([x, phase.sin(), phase.cos()], dim=-1)
 
 
-def _features(branch: Sequence[Tensor], activation: str) -> Tensor:
+def features(branch: Sequence[Tensor], activation: str) -> Tensor:
     if len(branch) == 1:
         return branch[0]
     return functional.linear(hidden(branch[0], branch[1:-2], activation), branch[-2], branch[-1])
@@ -68,8 +68,8 @@ def sample_stage(
     plan: Tensor | None,
     activation: str,
 ) -> Tensor:
-    left = _features(alpha_branch, activation).to(head.dtype)
-    right = _features(u_branch, activation).to(head.dtype)
+    left = features(alpha_branch, activation).to(head.dtype)
+    right = features(u_branch, activation).to(head.dtype)
     if plan is None:
         assert theta is not None
         per_task = (left @ theta.flatten(1)).unflatten(-1, theta.shape[1:])  # (G, T, H, N)

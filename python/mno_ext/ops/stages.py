@@ -78,6 +78,11 @@ def _samples(
         [alpha_branch[1:-2], u_branch[1:-2]],
         lambda: crossover.samples_faster(alpha_branch, u_branch, theta if plan is None else None),
     ):
+        branches = alpha_branch, u_branch
+        if backend == "auto" and plan is not None and any(len(b) > 1 for b in branches):
+            # Branches that are too large for the kernels must not take the sparse sum with them.
+            left, right = ([reference.features(b, activation).to(head.dtype)] for b in branches)
+            return _samples(backend, left, right, head, theta, plan, activation)
         return reference.sample_stage(alpha_branch, u_branch, head, theta, plan, activation)
     return Samples.apply(
         *(Settings(activation, precision), len(alpha_branch)),
