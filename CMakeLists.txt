@@ -60,9 +60,13 @@ install(TARGETS _cpu LIBRARY DESTINATION mno_ext)
 
 if(MNO_EXT_CUDA)
   include(CheckLanguage)
+  # NVIDIA's installer puts nvcc here, and leaves PATH alone.
+  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
   check_language(CUDA)
-  find_package(CUDAToolkit 12 QUIET)
-  if(CMAKE_CUDA_COMPILER AND CUDAToolkit_FOUND)
+  if(CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
+  endif()
+  if("${nvcc_banner}" MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
     # Code for sm_80 also runs on sm_86 and sm_89, and newer GPUs compile the PTX of sm_90.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
       set(CMAKE_CUDA_ARCHITECTURES 80-real 90)

@@ -27,7 +27,8 @@ OURS = "mno-ext"
 def make_steps(name: str, device: str, precision: str) -> dict[str, Step]:
     """Our step and each baseline's, after a check that they compute the same loss."""
     torch._dynamo.reset()
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    # Not fp32_precision: on torch 2.10, Inductor raises once that is set to "tf32".
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     model, data = WORKLOADS[name].model(device), WORKLOADS[name].data(device)
     losses, parameters = baselines.forms(model)
 

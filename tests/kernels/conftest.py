@@ -29,6 +29,12 @@ class Machine(NamedTuple):
     def tolerance(self):
         return TOLERANCES[self.precision]
 
+    def fits(self, width, depth):
+        """Only a real GPU may have less shared memory than the tests were sized for."""
+        return self.kind != "gpu" or libraries.library(torch.device("cuda:0")).fits(
+            width, depth, choice.PRECISIONS.index(self.precision), 0
+        )
+
 
 @pytest.fixture(params=NAMES)
 def machine(request, monkeypatch):

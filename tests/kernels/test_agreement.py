@@ -40,8 +40,19 @@ def test_activations_with_the_narrow_first_layer(machine, activation):
 @both_layouts
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (64, 5), (97, 3), (256, 2)])
 def test_widths_and_depths(machine, width, depth, x):
+    if not machine.fits(width, depth):
+        pytest.skip("too little shared memory")
     model = make(width=width, depth=depth)
     assert_matches(machine, model, sample(model, x=x, points=19))
+
+
+@pytest.mark.parametrize("depth", [7, 16], ids=["streamed-weights", "matrix-head"])
+def test_deep_trunks_on_per_sample_points(machine, depth):
+    """The plans that a GPU with less shared memory takes at ordinary depths."""
+    if machine.precision != "float32" or not machine.fits(21, depth):
+        pytest.skip("rounding adds up over so many layers, or too little shared memory")
+    model = make(depth=(1, 1, depth), activation="tanh")
+    assert_matches(machine, model, sample(model, (1,), (2,), (2,), 130), x_gradient=False)
 
 
 @pytest.mark.parametrize("name", ["separable", "separable-sparse"])
@@ -177,7 +188,7 @@ def test_any_shape(machine, data):
     model = make(
         data.draw(st.sampled_from([*MODELS, "separable-sparse"])),
         *(size(6), size(70), size(5), (size(5), size(18), size(18))),
-        width=size(70),
+        width=size(70 if machine.fits(70, 3) else 64),
         depth=size(3),
         activation=data.draw(st.sampled_from(["gelu", "silu", "tanh"])),
         fourier_features=size(3) - 1,

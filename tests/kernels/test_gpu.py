@@ -5,12 +5,14 @@ import json
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mno_ext as mno
 from mno_ext.cli import main
 from mno_ext.models import self_check
 from mno_ext.ops import choice
 from oracle import lively, sample
+from zoo import LOSS_STEP, launches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -20,7 +22,8 @@ def case(request):
     torch.manual_seed(0)
     model = lively(mno.SeparableMNO(3, 7, 2, (5, 9, 11), 50, 3, fourier_features=2)).cuda()
     inputs = [t.cuda() for t in sample(model, (8, 1), (8, 4), request.param, points=300)]
-    with mno.backend("native"):
+    # As under "auto", the backward pass runs on autograd's own thread.
+    with mno.backend("native"), torch.autograd.set_multithreading_enabled(True):
         yield model, [*inputs, torch.randn(8, 4, 300, device="cuda")]
 
 
@@ -87,6 +90,14 @@ def test_precision_follows_torchs_settings(case, monkeypatch):
     assert 1e-5 < error() < 6e-3
 
 
+def test_a_checkpoint_recomputes_on_the_chosen_back_end(case):
+    model, inputs = case
+    with mno.backend("reference"):
+        loss = checkpoint(model, *inputs, use_reentrant=False)
+        found = torch.autograd.grad(loss, list(model.parameters()))
+        torch.testing.assert_close(list(found), step(model, inputs)[1:])
+
+
 def test_compiled_equals_eager(case):
     model, inputs = case
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -119,8 +130,9 @@ def test_the_self_check_covers_the_gpu():
 def test_training_from_the_command_line(tmp_path, capsys):
     data, run = str(tmp_path / "data.npz"), str(tmp_path / "run")
     assert not main(["generate", "integral", "--tasks=40", "--inputs=10", "--out", data])
-    with mno.backend("native"):
+    with launches() as calls:
         assert not main(["train", data, "--out", run, "--steps=400", "--device=cuda", "--quiet"])
+    assert {call.args[0] for call in calls if call.args[1].is_cuda} == set(LOSS_STEP)
     capsys.readouterr()
     assert not main(["evaluate", f"{run}/model.safetensors", data, "--json"])
     assert json.loads(capsys.readouterr().out)["relative_l2"]["mean"] < 0.3
