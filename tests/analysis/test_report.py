@@ -13,7 +13,7 @@ import torch
 import mno_ext as mno
 from mno_ext.analysis import baselines, compare, write_report
 from mno_ext.analysis.baselines import fit_baselines
-from mno_ext.analysis.comparison import Comparison
+from mno_ext.analysis.evaluation import headline, percent
 from mno_ext.data import Split, split_data
 from mno_ext.training import fit_with_history
 from mno_ext.training.scaling import fit_scaling
@@ -145,9 +145,22 @@ def test_the_verdict_names_a_subsample_and_lost_channels(monkeypatch):
     better = replace(
         kernel, errors=kernel.errors / 2, channel_errors=kernel.channel_errors * shares
     )
-    verdict = Comparison(better, found.baselines, []).verdict
+    verdict = replace(found, model=better).verdict
     assert verdict.startswith("The model beats all three baselines")
     assert "a random 50 of 108 samples" in verdict and verdict.endswith("at least as well: 1.")
+    assert f"worst channel, 1, the model has {percent(2 * headline(kernel, 1))}" in verdict
+
+
+def test_a_lead_that_is_tiny_or_rests_on_one_task_is_no_win():
+    data = smooth(grid(10))
+    model, history = fitted(data)
+    found = compare(model, data, history.split)
+    even = replace(found.model, errors=torch.full_like(found.model.errors, 0.1))
+    found = replace(found, baselines=[replace(b, evaluation=even) for b in found.baselines])
+    lucky = torch.where(found.groups == found.groups[0], 0.01, 0.11).double()
+    for errors, wins in ((0.99 * even.errors, False), (lucky, False), (0.8 * even.errors, True)):
+        verdict = replace(found, model=replace(even, errors=errors)).verdict
+        assert verdict.startswith("The model beats" if wins else "The model is not clearly better")
 
 
 def test_two_samples_are_enough():

@@ -16,6 +16,8 @@ from mno_ext.models.datasets import check_compatible
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
 _SHARED_VALUES, _OWN_VALUES = 1 << 22, 1 << 17
 _CONSTANT = 1e-12  # a channel that the mean predicts this well has nothing to win
+# The model wins only by this share of the baseline's error, and by this many standard errors.
+MARGIN, STANDARD_ERRORS = 0.05, 2.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Comparison:
     model: Evaluation
     baselines: list[Baseline]  # the mean, the nearest neighbour and kernel ridge
     notes: list[str]
+    groups: Tensor  # (S,), equal for samples whose errors move together: their task, or input
 
     def winner(self, channel: int | None = None) -> Baseline | None:
         """The best baseline, if it is at least as good as the model, on all or one channel."""
@@ -34,29 +37,62 @@ class Comparison:
         return best if headline(best.evaluation, channel) <= headline(self.model, channel) else None
 
     @property
+    def model_wins(self) -> bool:
+        """Whether the model's lead over the best baseline is too large to be chance."""
+        best = self._best(None).evaluation
+        if not headline(self.model) < (1 - MARGIN) * headline(best):
+            return False
+        leads = best.errors - self.model.errors
+        defined = ~leads.isnan()
+        _, group, sizes = self.groups[defined].unique(return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            return True
+        leads = group.bincount(leads[defined]) / sizes
+        return bool(leads.mean() > STANDARD_ERRORS * leads.std() / len(leads) ** 0.5)
+
+    @property
     def verdict(self) -> str:
         """Who wins: by mean relative L2 error, or by RMSE if every target is zero."""
         best = self._best(None)
-        ours, theirs = headline(self.model), headline(best.evaluation)
-        if self.model.relative_l2["mean"] is None:
-            measure, shown = "RMSE", [f"{error:.3g}" for error in (ours, theirs)]
-        else:
-            measure, shown = "mean relative error", [percent(error) for error in (ours, theirs)]
+        measure = "RMSE" if self.model.errors.isnan().all() else "mean relative error"
+        ours, theirs = _shown(self.model), _shown(best.evaluation)
         if self.winner():
-            verb = "beats" if theirs < ours else "equals"
-            text = f"A baseline {verb} the model: {best.name.lower()} has {shown[1]} {measure}, "
-            text += f"the model {shown[0]}."
+            verb = "beats" if headline(best.evaluation) < headline(self.model) else "equals"
+            text = f"A baseline {verb} the model: {best.name.lower()} has {theirs} {measure}, "
+            text += f"the model {ours}."
         else:
-            text = f"The model beats all three baselines: it has {shown[0]} {measure}, "
-            text += f"and the best of them, {best.name.lower()}, has {shown[1]}"
+            text = "The model beats all three baselines"
+            text = text if self.model_wins else "The model is not clearly better than the baselines"
+            text += f": it has {ours} {measure}, "
+            text += f"and the best of them, {best.name.lower()}, has {theirs}"
             text += f" (fitted on {best.fitted})." if best.subsampled else "."
+        return text + self._channel_verdict()
+
+    def _channel_verdict(self) -> str:
+        """The overall error hides a small channel, so name the worst and those that were lost."""
         channels = range(len(self.model.channel_rmse))
-        if len(channels) > 1 and (lost := [str(c) for c in channels if self.winner(c)]):
+        if len(channels) == 1:
+            return ""
+        text, defined = (
+            "",
+            [c for c in channels if self.model.channel_errors[:, c].isfinite().any()],
+        )
+        if defined:
+            worst = max(defined, key=lambda channel: headline(self.model, channel))
+            best = self._best(worst)
+            text += f" On its worst channel, {worst}, the model has {_shown(self.model, worst)} "
+            text += f"and {best.name.lower()} {_shown(best.evaluation, worst)}."
+        if lost := [str(c) for c in channels if self.winner(c)]:
             text += f" Channels on which a baseline does at least as well: {', '.join(lost)}."
         return text
 
     def _best(self, channel: int | None) -> Baseline:
         return min(self.baselines, key=lambda baseline: headline(baseline.evaluation, channel))
+
+
+def _shown(evaluation: Evaluation, channel: int | None = None) -> str:
+    error = headline(evaluation, channel)
+    return f"{error:.3g}" if evaluation.errors.isnan().all() else percent(error)
 
 
 def scored_samples(data: Dataset, split: Split) -> Tensor:
@@ -91,4 +127,5 @@ def compare(model: OperatorModel, data: Dataset, split: Split) -> Comparison:
     baselines, notes = fit_baselines(
         data, replace(split, validation=evaluation.samples), model.scaling
     )
-    return Comparison(evaluation, baselines, notes)
+    ids = data.input_ids() if split.held_out == "inputs" else data.task_ids()
+    return Comparison(evaluation, baselines, notes, ids[evaluation.samples])

@@ -88,7 +88,7 @@ def field_figure(
     """
     points = x.double().numpy()
     names = axis_names or [f"x[{axis}]" for axis in range(points.shape[1])]
-    varying = np.flatnonzero(np.ptp(points, axis=0))
+    varying = np.flatnonzero(np.ptp(points, axis=0)).tolist()
     points, names = points[:, varying], [names[axis] for axis in varying]
     draw = {1: _curves, 2: _maps}.get(len(names), _parity)
     figure, rows = panels(len(cases), 3 if draw is _maps else 2, 3.1)
