@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mno_ext as mno
-from mno_ext.analysis.inversion import InversionWarning, invert
+from mno_ext.analysis.inversion import InversionWarning, invert, invert_tasks
 from mno_ext.data import split_data
 from mno_ext.models import Affine, Scaling, measure_tasks
 from mno_ext.models.response import Response, frozen
@@ -83,6 +83,31 @@ def test_wrong_noise_and_tasks_beyond_the_bounds_are_reported():
         found = invert(trained(), u, x, y, noise=0.01, bounds=(0.5, [high, 2, 2]))
     assert "pull alpha[0]" in str(caught[0].message)
     assert found.alpha[0] == pytest.approx(high) and found.high[0] <= high
+
+
+@pytest.mark.filterwarnings("ignore::mno_ext.analysis.inversion.InversionWarning")
+def test_the_interval_reaches_a_task_just_beyond_the_training_range():
+    model, x, plain = exact(1, torch.clone, 1), torch.rand(25, 1), Affine(0, 1, 0, 1)
+    model.scaling = Scaling(alpha=plain, u=None, x=plain, y=plain)
+    found = invert(model, None, x, torch.full((25,), 1.006), noise=0.01)
+    assert found.alpha == 1 and found.low < 1 and 1.006 < found.high < 1.01
+
+
+def test_an_error_measured_on_few_tasks_gives_wider_intervals():
+    model, readings, widths = copy.deepcopy(trained()), experiment()[1], []
+    for tasks in (2, 100):
+        offsets = torch.tensor([[0.5, 0, 0]]).double().expand(tasks, -1)
+        model.statistics = replace(model.statistics, offsets=offsets)
+        found = invert(model, *readings, noise=0.01, bounds=(-5, 5))
+        widths.append(float((found.high - found.alpha)[0] / found.std[0]))
+    assert widths == pytest.approx([2.92, 1.66], rel=0.02)  # Student's quantiles
+
+
+def test_a_task_without_readings_is_refused_rather_than_skipped():
+    data, mask = waves(3, seed=2), torch.ones(3, 6, 32, dtype=torch.bool)
+    mask[1] = False
+    with pytest.raises(ValueError, match="no reading of task 1"):
+        next(invert_tasks(trained(), mno.Dataset(u=data.u, x=data.x, y=data.y, mask=mask), 0.01))
 
 
 def test_masked_readings_play_no_part():

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -108,26 +107,26 @@ def invert(
     modes = search.modes(starts, seed)
 
     centres = torch.stack([search.alpha(mode.w) for mode in modes]).clamp(belief.low, belief.high)
-    covariances = [
-        m.covariance if errors is None else search.widened(m, errors.offsets) for m in modes
-    ]
-    spreads = torch.stack([_spread(covariance, belief) for covariance in covariances])
-    reach = NormalDist().inv_cdf((1 + coverage) / 2) * spreads
-    # The training range is no certainty about a new task, so only given bounds cut the intervals.
-    edges = torch.stack([(centres - reach).amin(0), (centres + reach).amax(0)])
+    covariances, reaches = zip(*(_reach(search, m, errors, coverage) for m in modes), strict=True)
+    spread, reach = _variance(covariances[0], belief).sqrt(), torch.stack(reaches)
+    # The training range is no certainty about a new task, so only given bounds cut the intervals,
+    # and they also span where the readings would take alpha without that range.
+    pulled = centres + (limits is None) * torch.stack([mode.pull for mode in modes]) @ belief.basis
+    lowest, highest = centres.minimum(pulled) - reach, centres.maximum(pulled) + reach
+    edges = torch.stack([lowest.amin(0), highest.amax(0)])
     tasks, edges = affine.restore(centres), affine.restore(edges)
     if limits is not None:
         tasks, edges = tasks.clamp(*limits), edges.clamp(*limits)
     shares, directions = torch.linalg.eigh(covariances[0])
     unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
     readings = int(mask.sum()) * y.shape[-1]
-    _warn_of_misfit(modes[0], belief, centres[0], spreads[0], readings)
+    _warn_of_misfit(modes[0], belief, centres[0], spread, readings)
     fitted = predict(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
     return Inversion(
         alpha=tasks[0],
         low=edges[0],
         high=edges[1],
-        std=spreads[0] * affine.unit(tasks[0]),
+        std=spread * affine.unit(tasks[0]),
         coverage=coverage,
         unidentified=unseen * affine.unit(tasks[0]),
         alternatives=tasks[1:],
@@ -146,12 +145,13 @@ def invert_tasks(
     if data.y is None:
         raise ValueError("array y is missing; it holds the readings")
     model.check_grids(u_shape=data.u_shape)
-    samples = data.counted_samples()
-    ids = data.task_ids()[samples]
+    samples, ids = data.counted_samples(), data.task_ids()
     if data.layout == "grouped":
-        ids = samples // data.sample_shape[1]
+        ids = torch.arange(len(data)) // data.sample_shape[1]
+    if len(unread := ids[~torch.isin(ids, ids[samples])]):  # skipping it would shift the others
+        raise ValueError(f"the mask leaves no reading of task {int(unread[0])}; remove that task")
     for task in ids.unique():
-        rows = data.take(samples[ids == task])
+        rows = data.take(samples[ids[samples] == task])
         assert rows.y is not None
         observed = torch.atleast_3d(rows.y)
         observed = observed if model.channels else observed.squeeze(2)
@@ -220,8 +220,22 @@ def _model_errors(model: OperatorModel) -> TaskStatistics | None:
     return statistics
 
 
-def _spread(covariance: Tensor, prior: Prior) -> Tensor:
-    return ((covariance @ prior.basis * prior.basis).sum(0) + prior.remainder**2).sqrt()
+def _variance(covariance: Tensor, prior: Prior) -> Tensor:
+    return (covariance @ prior.basis * prior.basis).sum(0) + prior.remainder**2
+
+
+def _reach(
+    search: Search, mode: Mode, errors: TaskStatistics | None, coverage: float
+) -> tuple[Tensor, Tensor]:
+    """A mode's covariance with the model's error, and the half-width (m,) of its intervals."""
+    from scipy.special import ndtri, stdtrit  # slow to load
+
+    level, drift, widening = (1 + coverage) / 2, torch.zeros_like(mode.covariance), 1.0
+    if errors is not None:  # measured on a few tasks, so it takes Student's quantile
+        drift = search.drift(mode, errors.offsets)
+        widening = float(stdtrit(len(errors.offsets), level) / ndtri(level)) ** 2
+    variance = _variance(mode.covariance + widening * drift, search.prior)
+    return mode.covariance + drift, float(ndtri(level)) * variance.sqrt()
 
 
 def _warn_of_misfit(mode: Mode, prior: Prior, alpha: Tensor, spread: Tensor, readings: int) -> None:

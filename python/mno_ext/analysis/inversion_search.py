@@ -73,8 +73,8 @@ class Search:
             step = step - torch.linalg.solve(precision + walls * touched[:, None] @ walls.T, slope)
         return step
 
-    def widened(self, mode: Mode, offsets: Tensor) -> Tensor:
-        """The mode's covariance, plus that of its moves under errors that look like `offsets`.
+    def drift(self, mode: Mode, offsets: Tensor) -> Tensor:
+        """The covariance of the mode's moves under errors that look like `offsets`.
 
         More experiments do not average this part of the model's error away.
         """
@@ -82,7 +82,7 @@ class Search:
         _, slopes = self.response.linearized(self.alpha(mode.w)[None], directions)
         slopes = (slopes[0] * self.weight).flatten(1)
         moves = slopes[rank:] @ slopes[:rank].T @ mode.covariance
-        return mode.covariance + moves.T @ moves / len(moves)
+        return moves.T @ moves / len(moves)
 
     def modes(self, starts: int, seed: int) -> list[Mode]:
         """The best optimum, and then those that rival it."""
