@@ -22,8 +22,8 @@ def pendulums(alpha, inputs):
 
 def main():
     torch.manual_seed(0)
-    new = torch.tensor([[7.0], [8.0]])
-    few, test = pendulums(new, 6), pendulums(new, 100)
+    new = torch.tensor([[9.0], [10.0]])
+    few, test = pendulums(new, 10), pendulums(new, 100)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.safetensors"
         many = pendulums(2 + 4 * torch.rand(60, 1), 16)

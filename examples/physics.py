@@ -23,6 +23,7 @@ def solved(alpha, u, x):
 
 
 def equation(model, alpha, u, x):
+    """The initial condition is a residual too: without it, y = 0 would do."""
     y_t = model.derivative(alpha, u, x, order=(1, 0))
     y_xx = model.derivative(alpha, u, x, order=(0, 2))
     at_start = model(alpha, u, x * torch.tensor([0, 1])) - u @ torch.sin(K * x[:, 1:]).T

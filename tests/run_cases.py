@@ -66,10 +66,10 @@ def same_bits(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-def train_with_constant_checkpoints(line):
-    torch.set_num_threads(1)
+def train_with_constant_checkpoints(line, threads):
+    torch.set_num_threads(threads)
     checkpoint.INTERVAL, checkpoint.WRITING_SHARE = 0, 1e9
-    sys.exit(main(line.split()))
+    main(line)
 
 
 def one_task_a_row():

@@ -165,31 +165,22 @@ def test_a_signal_saves_and_exits_and_the_command_resumes(number, capsys):
 
 def test_kill_9_at_random_moments():
     """The run writes at every step, so it is often in the middle of a write when it dies."""
-    line, rng, step = (
-        "train data.npz --steps 60 --no-report --quiet --resume --out",
-        random.Random(0),
-        0,
-    )
-
-    def start(folder):
-        child = processes.Process(target=train_with_constant_checkpoints, args=[f"{line} {folder}"])
-        child.start()
-        return child
+    line = ["train", "data.npz", "--steps", "150", "--no-report", "--quiet", "--resume", "--out"]
+    arguments, rng, step = ([*line, "run"], torch.get_num_threads()), random.Random(0), 0
 
     def saved_step():
         return checkpoint.read_state(PATH)["position"]["step"] if PATH.exists() else 0
 
     for _ in range(5):
-        child = start("run")
+        child = processes.Process(target=train_with_constant_checkpoints, args=arguments)
+        child.start()
         while child.is_alive() and saved_step() == step:
-            time.sleep(0.02)
-        time.sleep(rng.uniform(0, 0.03))
+            time.sleep(0.05)
+        time.sleep(rng.uniform(0, 0.05))
         child.kill()
         child.join()
         assert child.exitcode == -signal.SIGKILL and saved_step() > step
-        if (step := saved_step()) > 30:  # a loaded machine let it run on
+        if (step := saved_step()) > 50:  # a loaded machine let it run on
             break
-    for folder in ("run", "unbroken"):
-        (child := start(folder)).join()
-        assert child.exitcode == 0
+    assert main([*line, "run"]) == main([*line, "unbroken"]) == 0
     same_bits(mno.load("run/model.safetensors"), mno.load("unbroken/model.safetensors"))

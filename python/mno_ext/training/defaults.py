@@ -24,7 +24,8 @@ MAX_AFFINE_RANK = 64
 # Convolutions learn local patterns, which needs a grid of several axes and of some size.
 MIN_CONVOLVED_AXIS = 8
 CONVOLUTION_DROPOUT = 0.2
-ADAPTING_RATE = 0.001
+# With more samples than this, the rate for a fitted model grows with their square root.
+ADAPTING_SAMPLES = 30
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,10 @@ def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size
     return Recipe(batch, validation, size.learning_rate, weight_decay=0.01)
 
 
-def for_adapting(recipe: Recipe) -> Recipe:
-    """For a fitted model, which the usual rate and decay would make forget what it knows."""
-    return replace(recipe, learning_rate=ADAPTING_RATE, weight_decay=0.0)
+def adapting_rate(rate: float, first_loss: float, samples: int) -> float:
+    """For a fitted model. Steps much larger than its error would erase what it knows, and only
+    many samples could teach it that again."""
+    return rate * min(1.0, first_loss * max(1.0, samples / ADAPTING_SAMPLES)) ** 0.5
 
 
 def new_model(

@@ -73,7 +73,9 @@ def fit_with_history(
     budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
     given.check(data, model)
     home = "cpu" if isinstance(model, str) else model._like().device
-    device = local_device(torch.device(given.device or home), given.distributed)
+    device = local_device(
+        torch.device(home if given.device is None else given.device), given.distributed
+    )
     # First weights, and dropout, draw from the global generators.
     with (
         join_team(given.distributed, device) as team,
@@ -115,7 +117,7 @@ class _Run:
         self.model = model
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
         if self.origin is not None:
-            self.recipe = defaults.for_adapting(self.recipe)
+            self.recipe = replace(self.recipe, weight_decay=0.0)
         if options.learning_rate is not None:
             self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
         self.samples = team.shard(self.split.train, data.task_ids())
@@ -136,6 +138,9 @@ class _Run:
             trainer.load_state_dict(saved)
         elif self.origin is not None:
             trainer.offer_start()
+        rate = self.recipe.learning_rate
+        if self.origin is not None and options.learning_rate is None:
+            rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
         if speaks := options.progress and team.rank == 0:
             print(f"Validating on {self.split.description}.", file=sys.stderr)
             if options.resume:
@@ -147,10 +152,11 @@ class _Run:
         bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
         self.model.bands = None
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
-            trainer.run(self.recipe.learning_rate, reserve, self.checkpoints, bar)
+            trainer.run(rate, reserve, self.checkpoints, bar)
         team.align(trainer.optimiser.parameters)
         model = finish(self.model, self.data, self.split, self.held, options)
         settings = self._settings() | {
+            "learning_rate": rate,
             "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
             "device": str(self.device),
             "threads": torch.get_num_threads(),

@@ -114,7 +114,7 @@ class PhysicsLoss:
 
     def _residuals(self, term: Physics, batch: tuple[Tensor | None, ...]) -> Sequence[Tensor]:
         found = term.residual(self.model, *batch)
-        residuals = found if isinstance(found, tuple | list) else [found]
+        residuals: Any = found if isinstance(found, tuple | list) else [found]
         if not residuals or not all(torch.is_tensor(r) and r.requires_grad for r in residuals):
             raise ValueError("a residual must be a tensor computed from the model, not detached")
         return residuals

@@ -20,7 +20,8 @@ class Team:
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """`module` with the leader's weights, and with gradients averaged over the team."""
