@@ -1,4 +1,4 @@
-"""Derivatives in x, by forward mode through the trunk alone.
+"""Derivatives in x, in closed form or by forward mode, through the trunk alone.
 
 The output is a dot product of coefficients, which do not depend on x, with the trunk's last hidden
 layer. So that layer is differentiated once per point, however many samples share the point.
