@@ -22,7 +22,7 @@ MAX_SCORES = 1 << 20
 # `reserve` takes this share of the tasks, if that is more than it needs, and never more than that.
 USUAL_SHARE, LARGEST_SHARE = 0.1, 1 / 3
 # It takes no more tasks than this unless it needs to, and returns about this many samples at most.
-AMPLE_TASKS, MAX_SAMPLES = 500, 2048
+AMPLE_TASKS, MAX_SAMPLES = 500, 1024
 
 
 def tasks_needed(coverage: float, parts: int = 2) -> int:

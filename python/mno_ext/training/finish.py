@@ -16,7 +16,7 @@ from mno_ext.training.calibration import calibrate
 from mno_ext.training.options import Options
 
 # Samples that are predicted to learn how long calibration takes, and its cost over theirs.
-TIMED_SAMPLES, CALIBRATION_FACTOR = 32, 1.5
+TIMED_SAMPLES, CALIBRATION_FACTOR = 32, 2.5
 
 
 def finish(
