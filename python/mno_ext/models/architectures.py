@@ -34,9 +34,7 @@ class MNO(OperatorModel):
         return p, p * h if self.u_dim else 1, p * h
 
     def _fixed_pattern(self) -> Tensor:
-        p, h, n = self.factors
-        terms = torch.arange(n)
-        return torch.stack([terms // (n // p), terms % h, terms])
+        return _diagonal(self.factors)
 
 
 class DeepONetC(OperatorModel):
@@ -80,7 +78,13 @@ class MIONet(OperatorModel):
 
 
 def _diagonal(factors: tuple[int, int, int]) -> Tensor:
-    return torch.stack([torch.arange(factors[2]) % size for size in factors])
+    """Each trunk function meets one function of u, and each run of N / P meets one of alpha."""
+    p, h, n = factors
+    terms = torch.empty(3, n, dtype=torch.int64)
+    if terms.is_meta:  # as when loading; arithmetic there would import Dynamo, which is slow
+        return terms
+    index = torch.arange(n)
+    return torch.stack([index // (n // p), index % h, index], out=terms)
 
 
 MODELS: dict[str, type[OperatorModel]] = {

@@ -168,6 +168,8 @@ class OperatorModel(nn.Module):
     def _harmonics(self) -> Tensor | None:
         if not self.fourier_features:
             return None
+        if torch.get_default_device().type == "meta":  # arithmetic there imports Dynamo
+            return torch.empty(self.fourier_features * self.x_dim, self.x_dim)
         cycles = torch.arange(1, self.fourier_features + 1) / 2
         return (torch.eye(self.x_dim)[:, None] * cycles[:, None]).flatten(0, 1)
 
