@@ -4,7 +4,7 @@ from .architectures import MNO, MODELS, DeepONetC, MIONet, SeparableMNO
 from .base import OperatorModel
 from .check import CheckResult, self_check
 from .networks import MLP, ConvBranch
-from .records import Bands, TaskStatistics
+from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, Scaling, choose_knees, warp
 from .statistics import measure_tasks
 from .storage import load, save
@@ -21,6 +21,7 @@ __all__ = [
     "MIONet",
     "OperatorModel",
     "Scaling",
+    "Seen",
     "SeparableMNO",
     "TaskStatistics",
     "choose_knees",

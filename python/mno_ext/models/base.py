@@ -14,7 +14,7 @@ from . import arguments, derivatives, pipeline, shapes
 from .networks import MLP, ConvBranch
 from .pattern import Pattern
 from .periodic import Periodicity
-from .records import Bands, TaskStatistics
+from .records import Bands, Seen, TaskStatistics
 from .scaling import Scaling
 
 Model = TypeVar("Model", bound="OperatorModel")
@@ -53,6 +53,7 @@ class OperatorModel(nn.Module):
     periodicity: Periodicity | None
     statistics: TaskStatistics | None = None
     bands: Bands | None = None
+    seen: Seen | None = None
 
     def __init__(
         self,

@@ -18,13 +18,6 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def task_keys(alpha: Tensor) -> Tensor:
-    """A 48-bit digest (T,) of each row, which float64 holds exactly."""
-    rows = (alpha.float() + 0.0).numpy().astype("<f4")  # adding zero turns -0.0 into 0.0
-    keys = [int.from_bytes(hashlib.sha256(row.tobytes()).digest()[:6], "little") for row in rows]
-    return torch.tensor(keys, dtype=torch.float64)
-
-
 def _check_shapes(record: object, **shapes: tuple[int | None, ...]) -> None:
     for name, shape in shapes.items():
         tensor = getattr(record, name)
@@ -51,16 +44,25 @@ class TaskStatistics:
     high: Tensor  # (m,)
     error: Tensor  # (C,), the model's RMS error
     offsets: Tensor  # (T, m), the change of alpha that each held-out task's error looks like
-    seen: Tensor  # (n,), `task_keys` of tasks that helped to choose the weights
     length: float  # the distance over which errors at two points are correlated
     new_tasks: bool  # False if the errors are those of training tasks on held-out inputs
     weights: str  # the fingerprint of the model whose errors these are
 
     def check(self, m: int | None, channels: int) -> None:
         _check_shapes(self, mean=(m,), remainder=(m,), low=(m,), high=(m,), error=(channels,))
-        _check_shapes(self, basis=(None, m), offsets=(None, m), seen=(None,))
+        _check_shapes(self, basis=(None, m), offsets=(None, m))
         if m is None or not (self.length > 0 and len(self.basis) and len(self.offsets)):
             raise ValueError("TaskStatistics needs an alpha, a basis, offsets and a length")
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """Digests of the tasks that helped to choose the weights, or of the inputs with no alpha."""
+
+    keys: Tensor  # (n,)
+
+    def check(self, m: int | None, channels: int) -> None:
+        _check_shapes(self, keys=(None,))
 
 
 @dataclass(frozen=True, eq=False)

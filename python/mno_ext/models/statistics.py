@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .base import OperatorModel
-from .records import TaskStatistics, fingerprint, task_keys
+from .records import TaskStatistics, fingerprint
 from .response import Response, frozen
 
 if TYPE_CHECKING:
@@ -109,11 +109,10 @@ def measure_tasks(model: OperatorModel, data: "Dataset", split: "Split") -> Task
     axes = basis / basis.norm(dim=1, keepdim=True)
 
     # Inversion searches the prior's span, so a task's part outside it counts as model error.
-    tasks, remainders, trials = [], [], []
+    remainders, trials = [], []
     for samples in _by_task(ids, split.validation, HELD_OUT_TASKS):
         rows = data.take(samples[_some(len(samples), INPUTS)].sort().values)
-        tasks.append(rows.columns("alpha")[0].double())
-        alpha = affine.standardize(tasks[-1])
+        alpha = affine.standardize(rows.columns("alpha")[0].double())
         inside = mean + (alpha - mean) @ axes.T @ axes
         remainders.append(alpha - inside)
         u, x, y, mask = _readings(rows)
@@ -139,7 +138,6 @@ def measure_tasks(model: OperatorModel, data: "Dataset", split: "Split") -> Task
         high=trained.amax(0),
         error=error * model.scaling.y.scale,
         offsets=torch.stack(offsets) @ basis,
-        seen=task_keys(torch.cat([trained, torch.stack(tasks)])),
         length=length,
         new_tasks=split.held_out != "inputs",
         weights=weights,

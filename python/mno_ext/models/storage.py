@@ -13,13 +13,13 @@ from .._files import atomic_write
 from .architectures import MODELS
 from .base import OperatorModel
 from .pattern import Pattern
-from .records import Bands, TaskStatistics
+from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, Scaling
 
 FORMAT_VERSION = 1
 _KEY = "mno_ext"
 _DAMAGE = safetensors.SafetensorError, ValueError, TypeError, RuntimeError, OverflowError
-_RECORDS = {"statistics": TaskStatistics, "bands": Bands}
+_RECORDS = {"statistics": TaskStatistics, "bands": Bands, "seen": Seen}
 
 
 def save(model: OperatorModel, path: str | os.PathLike[str], overwrite: bool = False) -> None:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
-from mno_ext.data.surveys import inputs_only
 from mno_ext.models import Bands, OperatorModel
 from mno_ext.models.datasets import check_compatible, output_chunks
-from mno_ext.models.records import fingerprint, task_keys
+from mno_ext.models.records import fingerprint
+from mno_ext.training.seen import refuse_seen
 
 # Errors kept at once. Beyond this, each sample gives a random part of its points.
 MAX_SCORES = 1 << 20
@@ -84,15 +84,21 @@ def calibrate(
     counted = data.counted_samples()
     samples = counted if samples is None else counted[torch.isin(counted, samples)]
     ids, units = _units(data, model.alpha_dim is not None)
-    sizes = ids[samples].bincount()
-    count = int(sizes.count_nonzero())
+    count = len(ids[samples].unique())
     if count < least:
         raise ValueError(
             f"too few {units} to calibrate {100 * coverage:g}% bands: there are {count}, and "
             f"{least} are needed; add {units} or ask for a lower coverage"
         )
     refuse_seen(model, data, samples)
+    return set_bands(model, data, coverage, samples)
 
+
+def set_bands(model: OperatorModel, data: Dataset, coverage: float, samples: Tensor) -> Bands:
+    """`calibrate` without its checks, for the samples from `reserve`."""
+    ids, _ = _units(data, model.alpha_dim is not None)
+    sizes = ids[samples].bincount()
+    count = int(sizes.count_nonzero())
     kept = max(1, MAX_SCORES // (len(samples) * (model.channels or 1)))
     generator, scores, weights = torch.Generator().manual_seed(0), [], []
     for numbers, chunk, predicted in output_chunks(model, data, samples):
@@ -110,14 +116,3 @@ def calibrate(
     place = (covered < coverage * (count + 1) - 1e-9).sum(0, keepdim=True)
     model.bands = Bands(ordered.gather(0, place)[0], float(coverage), count, fingerprint(model))
     return model.bands
-
-
-def refuse_seen(model: OperatorModel, data: Dataset, samples: Tensor) -> None:
-    if model.statistics is None or data.alpha is None:
-        return
-    keys = [task_keys(chunk.columns("alpha")) for chunk in inputs_only(data).chunks(samples)]
-    if torch.isin(torch.cat(keys), model.statistics.seen).any():
-        raise ValueError(
-            "some of these tasks were used to train or validate the model, which would make the "
-            "bands too narrow; calibrate on new tasks"
-        )

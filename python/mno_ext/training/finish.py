@@ -4,7 +4,6 @@ import time
 import warnings
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
@@ -12,7 +11,7 @@ from mno_ext.data.surveys import random_part
 from mno_ext.models import OperatorModel, TaskStatistics, measure_tasks
 from mno_ext.models.datasets import output_chunks
 from mno_ext.models.statistics import HELD_OUT_TASKS
-from mno_ext.training.calibration import calibrate
+from mno_ext.training.calibration import set_bands
 from mno_ext.training.options import Options
 
 # Samples that are predicted to learn how long calibration takes, and its cost over theirs.
@@ -29,13 +28,9 @@ def finish(
             bounds.project(model, chunk.alpha, chunk.u, chunk.columns("x"))
     if options.density is not None:
         model = model.pruned(options.density)
-    earlier, statistics = model.statistics, _statistics(model, data, split)
-    if earlier is not None and statistics is not None:
-        statistics = replace(statistics, seen=torch.cat([earlier.seen, statistics.seen]).unique())
-    # One new task has no statistics. The earlier ones still name the tasks that were seen.
-    model.statistics = statistics or earlier
+    model.statistics = _statistics(model, data, split) or model.statistics  # one task has none
     if held is not None and options.coverage is not None:
-        calibrate(model, data, options.coverage, held)
+        set_bands(model, data, options.coverage, held)
     return model
 
 

@@ -14,10 +14,11 @@ from tqdm import tqdm
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.stream import needs_streaming
 from mno_ext.models import ConvBranch, OperatorModel
+from mno_ext.models.datasets import check_compatible
 from mno_ext.models.records import fingerprint
-from mno_ext.training import defaults, start
+from mno_ext.training import defaults, seen, start
 from mno_ext.training.budget import Budget
-from mno_ext.training.calibration import refuse_seen, reserve
+from mno_ext.training.calibration import reserve
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.finish import finish, seconds_to_finish
@@ -169,13 +170,19 @@ class _Run:
         options, recipe = self.options, self.recipe
         constraints = Constraints(model, options.bounds, options.density)
         seed = options.seed + (team.rank << 32)
-        physics = PhysicsLoss(model, options.equations, seed) if options.equations else None
         unlabelled, is_new = [each.data for each in options.equations], model.scaling is None
+        for each in unlabelled:
+            check_compatible(model, each)
         scale_model(model, data, split.train, unlabelled)
         model.remember_grids(data.alpha_shape, data.u_shape)
         model.to(self.device).zero_grad()
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             model.load_state_dict(saved["model"])
+        drawn = self._unlabelled_samples()
+        used = torch.cat([split.train, split.validation])
+        seen.remember(model, [(data, used), *zip(unlabelled, drawn, strict=True)])
+        terms = list(zip(options.equations, drawn, strict=True))
+        physics = PhysicsLoss(model, terms, seed) if terms else None
 
         train = start.training_batches(model, data, self.samples, recipe.batch, seed)
         validation = start.validation_batches(
@@ -206,6 +213,14 @@ class _Run:
         )
         objective = Objective(model, physics, team.size * len(self.samples) / len(split.train))
         return Trainer(objective, optimiser, constraints, train, validation, self.budget, team)
+
+    def _unlabelled_samples(self) -> list[Tensor]:
+        """For each equation, those that are not held out: a residual teaches them as labels do."""
+        name = "u" if self.split.held_out == "inputs" else "alpha"
+        held = [(name, (self.data, self.split.validation))]
+        if self.held is not None:
+            held.append((seen.unit_of(self.model), (self.data, self.held)))
+        return [seen.outside(self.model, each.data, held) for each in self.options.equations]
 
     def _settings(self) -> dict[str, Any]:
         """All that a resumed run must share with its checkpoint, beside the data."""
@@ -248,7 +263,7 @@ def _split(
         return split, None
     split, held = reserve(data, split, options.coverage, options.seed)
     if isinstance(model, OperatorModel):
-        refuse_seen(model, data, held)
+        seen.refuse_seen(model, data, held)
     return split, held
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel
-from mno_ext.models.datasets import check_compatible
 from mno_ext.training.team import Team
 
 # Samples and points in a step. The trunk is differentiated once for each distinct point.
@@ -52,18 +51,19 @@ class PhysicsLoss:
     of those changes removes the residual's units, and the size of its derivatives.
     """
 
-    def __init__(self, model: OperatorModel, terms: Sequence[Physics], seed: int) -> None:
-        for term in terms:
-            check_compatible(model, term.data)
+    def __init__(
+        self, model: OperatorModel, terms: Sequence[tuple[Physics, Tensor]], seed: int
+    ) -> None:
+        """Each term comes with the samples of its data that may be drawn."""
         self.model, self.terms, self.rng = model, terms, np.random.default_rng([seed, 1])
         self.sensitivities: list[list[float]] = []  # for each term, of each of its residuals
 
     def __call__(self) -> Tensor:
         losses = [
             term.weight * (residual / sensitivity).square().mean()
-            for term, sensitivities in zip(self.terms, self.sensitivities, strict=True)
+            for (term, samples), sensitivities in zip(self.terms, self.sensitivities, strict=True)
             for residual, sensitivity in zip(
-                self._residuals(term, self._draw(term.data)), sensitivities, strict=True
+                self._residuals(term, self._draw(term.data, samples)), sensitivities, strict=True
             )
         ]
         return torch.stack([loss.to(self.model._like().dtype) for loss in losses]).sum()
@@ -71,12 +71,12 @@ class PhysicsLoss:
     def balance(self, team: Team) -> None:
         """Measure the sensitivities at the present weights."""
         self.model.eval()
-        self.sensitivities = [team.mean(*self._sensitivities(term)) for term in self.terms]
+        self.sensitivities = [team.mean(*self._sensitivities(*term)) for term in self.terms]
         self.model.train()
 
-    def _sensitivities(self, term: Physics) -> list[float]:
+    def _sensitivities(self, term: Physics, samples: Tensor) -> list[float]:
         assert self.model.scaling is not None
-        batch, scale = self._draw(term.data), self.model.scaling.y.scale
+        batch, scale = self._draw(term.data, samples), self.model.scaling.y.scale
 
         def values() -> list[Tensor]:
             found = [self.model(*batch) / scale, *self._residuals(term, batch)]
@@ -99,16 +99,16 @@ class PhysicsLoss:
             raise ValueError("a residual is not finite, or does not depend on the model")
         return torch.where(ratios > 0, ratios, math.inf).tolist()
 
-    def _draw(self, data: Dataset) -> tuple[Tensor | None, ...]:
-        samples, points = (
+    def _draw(self, data: Dataset, samples: Tensor) -> tuple[Tensor | None, ...]:
+        places, points = (
             torch.from_numpy(self.rng.choice(total, min(total, count), replace=False))
             for total, count in zip(
-                (len(data), data.points),
+                (len(samples), data.points),
                 SHARED_POINTS if data.shared_points else OWN_POINTS,
                 strict=True,
             )
         )
-        alpha, u, x, _, _ = data.take(samples)
+        alpha, u, x, _, _ = data.take(samples[places])
         device = self.model._like().device
         return tuple(None if t is None else t.to(device) for t in (alpha, u, x[..., points, :]))
 

@@ -1,5 +1,6 @@
 """Fit a model's scaling to the training samples."""
 
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 
@@ -166,6 +167,18 @@ def fit_scaling(
     )
 
 
+def _check_clip(clip: float, y: Affine) -> None:
+    if (y.shift.abs() > clip).any():
+        raise ValueError(
+            f"clip {clip:g} would cut off most of y, whose mean size is "
+            f"{y.shift.abs().max():g}; it is a bound on |y| in physical units"
+        )
+    largest = torch.maximum(y.low.abs(), y.high.abs())
+    if (largest > clip + 0.01 * y.scale).any():
+        message = f"|y| reaches {largest.max():g}, which a clip of {clip:g} cuts off"
+        warnings.warn(message, stacklevel=1)
+
+
 def scale_model(
     model: OperatorModel, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
 ) -> None:
@@ -173,6 +186,8 @@ def scale_model(
     # An affine branch is there because y is affine in u, which a warp would undo.
     is_affine = isinstance(model.u_branch, MLP) and len(model.u_branch.layers) == 1
     fitted = fit_scaling(data, samples, unlabelled, model.periodic or (), warps_u=not is_affine)
+    if model.clip is not None:
+        _check_clip(model.clip, fitted.y)
     if model.scaling is None:
         model.scaling = fitted
         return

@@ -1,7 +1,6 @@
 """What a run needs before its first step: scaled batches, and weights that can learn."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -88,17 +87,8 @@ def start_inside_clip(model: OperatorModel, train: Batches | StreamedBatches) ->
     """Shrink the output towards the mean of y, since a clipped output has no gradient."""
     assert model.scaling is not None and model.clip is not None
     y = model.scaling.y
-    largest = torch.maximum(y.low.abs(), y.high.abs())
     room = (model.clip - y.shift.abs()) / y.scale
     varies = y.high > y.low
-    if (y.shift.abs() > model.clip).any():
-        raise ValueError(
-            f"clip {model.clip:g} would cut off most of y, whose mean size is "
-            f"{y.shift.abs().max():g}; it is a bound on |y| in physical units"
-        )
-    if (largest > model.clip + 0.01 * y.scale).any():
-        message = f"|y| reaches {largest.max():g}, which a clip of {model.clip:g} cuts off"
-        warnings.warn(message, stacklevel=5)
     networks = (model.trunk, model.u_branch, model.alpha_branch)
     last_layers = [network.layers[-1] for network in networks if isinstance(network, MLP)]
     if not (varies.any() and last_layers):

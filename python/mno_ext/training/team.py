@@ -85,13 +85,13 @@ def local_device(device: torch.device, distributed: bool) -> torch.device:
     """`device` with the number of its GPU: under torchrun, that of this process on its node."""
     if device.type != "cuda":
         return device
-    if device.index is not None:
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if distributed else torch.cuda.current_device()
-    if index >= torch.cuda.device_count():
-        raise ValueError(
-            f"process {index} of this node has no GPU: torch sees {torch.cuda.device_count()}"
-        )
+    index, count = device.index, torch.cuda.device_count()
+    if index is None and distributed:
+        index = int(os.environ.get("LOCAL_RANK", 0))
+    elif index is None:
+        index = torch.cuda.current_device() if count else 0
+    if index >= count:
+        raise ValueError(f"there is no GPU cuda:{index} on this machine: torch sees {count}")
     return torch.device("cuda", index)
 
 
