@@ -77,7 +77,6 @@ def test_convert_then_train_evaluate_and_predict_on_hdf5(run):
     assert np.array_equal(data.y, field[:, 1:, ::2].reshape(12, -1))
     assert data.x[[0, -1]].tolist() == [[1, 0], [4, 6]]
     assert "--overwrite" in run(command, 1).err
-    assert ".npz, .h5 or .hdf5" in run(command.replace("data.h5", "data.csv"), 1).err
     run("train data.h5 --out run --steps 2 --no-report --quiet")
     assert json.loads(run("evaluate run data.h5 --json").out)["samples"] == 12
     run("predict run data.h5 --out y.npz")
@@ -90,8 +89,10 @@ def test_control_characters_in_names_do_not_reach_the_terminal(run):
     assert "\x1b" not in listing and "field" in listing
 
 
-@pytest.mark.parametrize("option", ["--stride x=0", "--grid x=0", "--fill nan", "--encoding no"])
+@pytest.mark.parametrize(
+    "option", ["--stride x=0", "--grid x=0", "--fill nan", "--encoding no", "--out b.csv"]
+)
 def test_bad_options(run, option, capsys):
     with pytest.raises(SystemExit):
         run(f"convert a.npz --out b.npz {option}")
-    assert "must be like" in capsys.readouterr().err
+    assert f"argument {option.split()[0]}: " in capsys.readouterr().err

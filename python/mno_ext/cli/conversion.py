@@ -2,21 +2,19 @@
 
 import argparse
 import codecs
-import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
+from mno_ext.cli.options import add_command, add_output, checked, count, data_file, finite
 from mno_ext.cli.outputs import prepare_outputs
 from mno_ext.data import conversion
 from mno_ext.data.conversion import Axis, Grid, ReadOptions, Request, parse_axis
-from mno_ext.data.writer import check_suffix
 
-T = TypeVar("T")
 _MAX_LISTED = 60
 _ARRAYS = """\
 Write NAME[AXIS,...], or NAME alone where the shapes allow one reading. Several arrays for one role
@@ -51,7 +49,6 @@ def inspect(arguments: Namespace) -> None:
 
 def convert(arguments: Namespace) -> None:
     """Turn a solver's files into a data file for train, evaluate and predict."""
-    check_suffix(arguments.out)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     if any(len(words) < 2 for words in arguments.labels):
         raise ValueError("--labels takes a column, and then its labels")
@@ -102,42 +99,20 @@ def _read_options(arguments: Namespace) -> ReadOptions:
     return ReadOptions(**{name: getattr(arguments, name) for name in names})
 
 
-def _checked(parse: Callable[[str], T], example: str) -> Callable[[str], T]:
-    def checked(text: str) -> T:
-        try:
-            return parse(text)
-        except (ValueError, LookupError, TypeError):
-            raise argparse.ArgumentTypeError(f"must be like {example}, got {text!r}") from None
-
-    return checked
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return value
-
-
-def _natural(text: str, least: int = 0) -> int:
-    if int(text) < least:
-        raise ValueError(text)
-    return int(text)
-
-
 def _stride(text: str) -> Axis:
     name, step = text.split("=")
-    return Axis(name, slice(None, None, _natural(step, 1)))
+    return Axis(name, slice(None, None, count(step)))
 
 
 def _grid(text: str) -> tuple[str, Grid]:
     name, numbers = text.split("=")
     start, stop, *size = numbers.split(":")
-    return name, Grid(_finite(start), _finite(stop), *(_natural(part, 1) for part in size))
+    return name, Grid(finite(start), finite(stop), *(count(part) for part in size))
 
 
 def _sensors(text: str) -> tuple[str, float]:
     name, value = text.rsplit("=", 1)
-    return name, _finite(value)
+    return name, finite(value)
 
 
 def _encoding(text: str) -> str:
@@ -152,13 +127,7 @@ def _delimiter(text: str) -> str:
 
 
 def _command(subparsers: Any, run: Callable[[Namespace], None]) -> ArgumentParser:
-    sub = subparsers.add_parser(
-        run.__name__,
-        help=run.__doc__,
-        description=run.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    sub.set_defaults(run=run)
+    sub = add_command(subparsers, run, formatter_class=argparse.RawDescriptionHelpFormatter)
     formats = ".npz, .npy, HDF5, MATLAB, netCDF, .pt or CSV"
     sub.add_argument("files", metavar="FILE", nargs="+", type=Path, help=formats)
     return sub
@@ -169,23 +138,27 @@ def _add_reading(sub: ArgumentParser) -> None:
     add("--allow-pickle", action="store_true", help="open pickled data, which can run code")
     add(
         "--encoding",
-        type=_checked(_encoding, "cp1252"),
+        type=checked(_encoding, "like cp1252"),
         default=ReadOptions.encoding,
         help="of a table; default: UTF-8",
     )
-    add("--delimiter", metavar="CHAR", type=_checked(_delimiter, "';'"), help="or tab, or space")
+    add(
+        "--delimiter", metavar="CHAR", type=checked(_delimiter, "like ';'"), help="or tab, or space"
+    )
     add("--decimal", metavar="MARK", choices=(".", ","), help="a table's decimal mark: . or ,")
-    add("--header", metavar="LINE", type=_checked(_natural, "3"), help="of the names; 0 for none")
+    add(
+        "--header",
+        metavar="LINE",
+        type=checked(int, "a line number from 0", lambda line: line >= 0),
+        help="of the names; 0 for none",
+    )
 
 
 def add_commands(subparsers: Any) -> None:
     _add_reading(_command(subparsers, inspect))
 
     sub = _command(subparsers, convert)
-    sub.add_argument(
-        "--out", metavar="FILE", type=Path, required=True, help=".npz, or .h5 for large data"
-    )
-    sub.add_argument("--overwrite", action="store_true", help="replace an earlier result")
+    add_output(sub, "FILE", ".npz, or .h5 for large data", data_file)
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
     add = sub.add_argument_group("arrays", _ARRAYS).add_argument
@@ -201,7 +174,7 @@ def add_commands(subparsers: Any) -> None:
     add(
         "--sensors",
         metavar="X=VALUE",
-        type=_checked(_sensors, "t=0"),
+        type=checked(_sensors, "like t=0"),
         help="take input functions from the rows where this --x column has this value",
     )
     add(
@@ -218,17 +191,26 @@ def add_commands(subparsers: Any) -> None:
         (
             "--grid",
             "AXIS=START:STOP[:SIZE]",
-            _checked(_grid, "x=0:1"),
+            checked(_grid, "like x=0:1"),
             "even coordinates, ends included",
         ),
-        ("--slice", "AXIS=START:STOP", _checked(parse_axis, "t=1:"), "keep a part, in every array"),
-        ("--stride", "AXIS=N", _checked(_stride, "x=4"), "keep every Nth entry, in every array"),
+        (
+            "--slice",
+            "AXIS=START:STOP",
+            checked(parse_axis, "like t=1:"),
+            "keep a part, in every array",
+        ),
+        (
+            "--stride",
+            "AXIS=N",
+            checked(_stride, "like x=4"),
+            "keep every Nth entry, in every array",
+        ),
     ):
         add(option, metavar=metavar, type=parse, help=meaning, **several)
 
     add = sub.add_argument_group("missing values").add_argument
-    number = _checked(_finite, "-9999")
     add("--mask-missing", action="store_true", help="leave out points whose y or x is missing")
-    add("--missing", metavar="VALUE", type=number, help="the same, and this value is missing too")
-    add("--fill", metavar="VALUE", type=number, help="for missing values of alpha and u")
+    add("--missing", metavar="VALUE", type=finite, help="the same, and this value is missing too")
+    add("--fill", metavar="VALUE", type=finite, help="for missing values of alpha and u")
     _add_reading(sub)

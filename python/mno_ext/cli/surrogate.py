@@ -2,8 +2,7 @@
 
 import json
 import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,16 @@ import numpy as np
 import torch
 
 from mno_ext.analysis import exporting, inversion
+from mno_ext.cli.options import (
+    add_command,
+    add_data,
+    add_model,
+    add_output,
+    add_seed,
+    checked,
+    count,
+    probability,
+)
 from mno_ext.cli.outputs import model_file, prepare_outputs
 from mno_ext.data import load_data
 from mno_ext.data.files import save_arrays
@@ -21,33 +30,41 @@ _SAVED = ("alpha", "low", "high", "std")
 
 
 def add_commands(subparsers: Any) -> None:
-    def command(run: Callable[[Namespace], None]) -> ArgumentParser:
-        sub = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        sub.set_defaults(run=run)
-        sub.add_argument("model", metavar="MODEL", type=Path, help="a model file, or its folder")
-        return sub
-
-    def add_output(sub: ArgumentParser, what: str, *, required: bool) -> None:
-        sub.add_argument("--out", metavar="FILE", type=Path, required=required, help=what)
-        sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
+    numbers = checked(_numbers, "a number or V,V,...")
 
     def add_numbers(sub: ArgumentParser, name: str, what: str, required: bool = False) -> None:
-        sub.add_argument(name, metavar="V", type=_numbers, required=required, help=what)
+        sub.add_argument(name, metavar="V", type=numbers, required=required, help=what)
 
-    sub = command(invert)
-    sub.add_argument("data", metavar="DATA", type=Path, help="a data file with u, x and readings y")
+    sub = add_command(subparsers, invert)
+    add_model(sub)
+    add_data(sub, "u, x and readings y")
     add_numbers(sub, "--noise", "the readings' standard deviation, or V,V,... by channel", True)
     add_numbers(sub, "--low", "alpha's lower bound, or V,V,...; by default the training range")
     add_numbers(sub, "--high", "its upper bound; write a negative list as --high=-1,-2")
-    sub.add_argument("--coverage", metavar="P", type=float, default=0.9, help="default: 0.9")
+    sub.add_argument(
+        "--coverage",
+        metavar="P",
+        type=probability,
+        default=0.9,
+        help="of the intervals; default: 0.9",
+    )
     starts = inversion.STARTS
-    sub.add_argument("--starts", metavar="N", type=int, default=starts, help=f"default: {starts}")
-    sub.add_argument("--seed", metavar="K", type=int, default=0, help="default: 0")
+    sub.add_argument(
+        "--starts",
+        metavar="N",
+        type=count,
+        default=starts,
+        help=f"starting points; default: {starts}",
+    )
+    add_seed(sub)
     sub.add_argument("--json", action="store_true", help="print JSON")
-    add_output(sub, f"an .npz file for {', '.join(_SAVED)}, a row for each task", required=False)
+    add_output(
+        sub, "FILE", f"an .npz file for {', '.join(_SAVED)}, a row for each task", required=False
+    )
 
-    sub = command(export)
-    add_output(sub, "an .onnx file for ONNX, or a .pt2 file for torch.export", required=True)
+    sub = add_command(subparsers, export)
+    add_model(sub)
+    add_output(sub, "FILE", ".onnx for ONNX, or .pt2 for torch.export")
     sub.add_argument(
         "--per-sample-points", action="store_true", help="take x as (batch, points, d)"
     )
@@ -104,10 +121,7 @@ def export(arguments: Namespace) -> None:
 
 
 def _numbers(text: str) -> float | list[float]:
-    try:
-        return [float(part) for part in text.split(",")] if "," in text else float(text)
-    except ValueError:
-        raise ArgumentTypeError(f"must be a number or V,V,..., got {text!r}") from None
+    return [float(part) for part in text.split(",")] if "," in text else float(text)
 
 
 def _load(path: Path) -> OperatorModel:

@@ -99,7 +99,7 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The options of `mno convert`, under the same names."""
+    """The options of `mno convert`. `grids` is `--grid`; `slices` is `--slice` and `--stride`."""
 
     alpha: Sequence[str] = ()
     u: Sequence[str] = ()
