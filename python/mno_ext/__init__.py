@@ -1,11 +1,16 @@
 """Multiple Neural Operators: learn a whole family of operators G[alpha][u](x)."""
 
-from . import analysis, problems, theory
-from .analysis import evaluate, export, invert, predict, predict_band
-from .data import Dataset, load_data, save_data
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .models import MNO, DeepONetC, MIONet, SeparableMNO, load, save
 from .ops import backend
-from .training import Physics, calibrate, fit
+
+if TYPE_CHECKING:
+    from . import analysis, problems, theory
+    from .analysis import evaluate, export, invert, predict, predict_band
+    from .data import Dataset, load_data, save_data
+    from .training import Physics, calibrate, fit
 
 __all__ = [
     "MNO",
@@ -30,3 +35,24 @@ __all__ = [
     "save_data",
     "theory",
 ]
+
+# These load at their first use, so that a program that wants only the models imports no more.
+_ON_DEMAND = {
+    "analysis": ("evaluate", "export", "invert", "predict", "predict_band"),
+    "data": ("Dataset", "load_data", "save_data"),
+    "problems": (),
+    "theory": (),
+    "training": ("Physics", "calibrate", "fit"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for package, names in _ON_DEMAND.items():
+        if name == package or name in names:
+            module = importlib.import_module(f"{__name__}.{package}")
+            return module if name == package else getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_ON_DEMAND})

@@ -4,12 +4,10 @@ from .box import Box
 from .families import FAMILIES, PDE_FAMILIES, generate
 from .functions import FunctionDistribution, Functions, GaussianField, Rescaled, Sines
 from .problem import Problem
-from .sampling import MAX_SAMPLES, MAX_VALUES, sample
+from .sampling import sample
 
 __all__ = [
     "FAMILIES",
-    "MAX_SAMPLES",
-    "MAX_VALUES",
     "PDE_FAMILIES",
     "Box",
     "FunctionDistribution",

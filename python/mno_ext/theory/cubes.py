@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import scipy  # its slow subpackages load at their first use
 import torch
-from scipy.special import gammaln, zeta
 from torch import Tensor
 
 from ._checks import counting, norm_exponent, one_of, positive
@@ -17,7 +17,7 @@ def sine_norm(volume: float, r: float) -> float:
     norm_exponent(r=r)
     if math.isinf(r):
         return 1.0
-    log_mean = gammaln((r + 1) / 2) - gammaln(r / 2 + 1) - math.log(math.pi) / 2
+    log_mean = math.lgamma((r + 1) / 2) - math.lgamma(r / 2 + 1) - math.log(math.pi) / 2
     return math.exp((math.log(volume) + log_mean) / r)
 
 
@@ -58,6 +58,7 @@ class Cube:
     def amplitude(self) -> float:
         """A, from |kappa(j)| <= sqrt(dim) (j^(1/dim) + 1) in Eq. 50. In 1-D, kappa(j) = j."""
         dim, eta = self.space.dim, self.eta
+        zeta = scipy.special.zeta
         slopes = zeta(eta - 1) if dim == 1 else math.sqrt(dim) * (zeta(eta - 1 / dim) + zeta(eta))
         by_slope = self.space.lipschitz * self.space.half_width / (math.pi * slopes)
         return float(min(by_slope, self.space.bound / zeta(eta))) / self.basis_height

@@ -7,14 +7,14 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
-from scipy.special import logsumexp
+import scipy  # its slow subpackages load at their first use
 
 from ._checks import counting, non_negative, one_of, positive
 from .rates import Rate, exp_or_inf, log_inverse, log_ratio
 
 
 def _log_sum(logs: Iterable[float]) -> float:
-    return float(logsumexp(list(logs)))
+    return float(scipy.special.logsumexp(list(logs)))
 
 
 def _log(value: float) -> float:

@@ -8,7 +8,7 @@ import math
 import sys
 from dataclasses import dataclass
 
-from scipy.optimize import brentq
+import scipy  # its slow subpackages load at their first use
 
 from ._checks import counting, one_of, positive
 
@@ -173,7 +173,7 @@ def accuracy_for(
 
     if excess(_LOG_FLOAT_MAX) < 0:
         raise ValueError(f"count={count} is too large: its eps is below the least float")
-    return math.exp(-brentq(excess, 1e-100, _LOG_FLOAT_MAX, xtol=1e-15, maxiter=500))
+    return math.exp(-scipy.optimize.brentq(excess, 1e-100, _LOG_FLOAT_MAX, xtol=1e-15, maxiter=500))
 
 
 def log_ratio(log_log: float, strategy: str, name: str) -> tuple[float, str | None]:

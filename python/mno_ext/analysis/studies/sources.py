@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mno_ext.analysis.studies.setting import Setting
 from mno_ext.data import Dataset, Split, split_data
-from mno_ext.problems import FAMILIES, MAX_SAMPLES, FunctionDistribution, Problem, sample
+from mno_ext.problems import FAMILIES, FunctionDistribution, Problem, sample
+from mno_ext.problems.sampling import MAX_SAMPLES
 
 N_ALPHA, N_U = 64, 16  # the base setting for a problem
 TEST_TASKS, TEST_INPUTS, TEST_POINTS = 128, 2, 256

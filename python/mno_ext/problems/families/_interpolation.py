@@ -3,7 +3,7 @@
 Letters: B pairs, T time levels, N nodes in x, J query points.
 """
 
-import scipy.sparse
+import scipy  # its slow subpackages load at their first use
 import torch
 from torch import Tensor
 

@@ -15,7 +15,7 @@ import math
 from functools import lru_cache
 
 import numpy as np
-import scipy.special
+import scipy  # its slow subpackages load at their first use
 import torch
 from numpy.polynomial import legendre
 from torch import Tensor
