@@ -4,13 +4,14 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import mno_ext as mno
 
 SMALL = {"ranks": (6, 8, 16), "width": 32, "depth": 2}
 
 
-def pendulums(alpha, inputs):
+def pendulums(alpha: Tensor, inputs: int) -> mno.Dataset:
     """y'' = -alpha sin(y), from the angle and the velocity u, by leapfrog steps."""
     u, t = 2 * torch.rand(len(alpha), inputs, 2) - 1, torch.linspace(0, 2, 65)
     angles, velocity = [u[..., 0]], u[..., 1] - t[1] / 2 * alpha * u[..., 0].sin()
@@ -20,7 +21,7 @@ def pendulums(alpha, inputs):
     return mno.Dataset(alpha=alpha, u=u, x=t, y=torch.stack(angles, -1))
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     new = torch.tensor([[9.0], [10.0]])
     few, test = pendulums(new, 10), pendulums(new, 100)

@@ -8,7 +8,7 @@ import torch
 import mno_ext as mno
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     speed, amplitudes = 0.5 + torch.rand(60, 1), torch.randn(60, 8, 2)
     points = torch.rand(256, 2) * torch.tensor([0.5, 2.0])  # (t, x)

@@ -3,24 +3,23 @@
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import predict_band
 
 
-def oscillators(tasks):
+def oscillators(tasks: int) -> mno.Dataset:
     """Undamped motion at the frequency alpha, from the position and velocity u."""
     alpha, u, t = 2 + 4 * torch.rand(tasks, 1), torch.rand(tasks, 8, 2), torch.linspace(0, 1, 64)
     y = u @ torch.stack([torch.cos(alpha * t), torch.sin(alpha * t) / alpha], dim=1)
     return mno.Dataset(alpha=alpha, u=u, x=t, y=y)
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
     model = mno.fit(oscillators(140), steps=300, coverage=0.9, progress=False, **small)
     bands = model.bands  # calibrated on tasks that were kept out of training
 
     test = oscillators(200)
-    band = predict_band(model, test)
+    band = mno.predict_band(model, test)
     share = ((band.low <= test.y) & (test.y <= band.high)).float().mean()
     print(f"Bands of +-{bands.half_width.item():.2g} cover {share:.1%} of the points of new tasks.")
 

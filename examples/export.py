@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import export
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     model = mno.SeparableMNO(3, 16, 2, ranks=(4, 8, 8), width=16, depth=1).pruned(0.2)
     inputs = {"alpha": torch.randn(10, 3), "u": torch.randn(10, 16), "x": torch.rand(500, 2)}
@@ -18,11 +17,11 @@ def main():
         if importlib.util.find_spec("onnxscript"):  # pip install 'mno-ext[export]'
             import onnxruntime
 
-            export(model, path := Path(folder, "model.onnx"))
+            mno.export(model, path := Path(folder, "model.onnx"))
             feed = {name: values.numpy() for name, values in inputs.items()}
             y = torch.from_numpy(onnxruntime.InferenceSession(path).run(["y"], feed)[0])
         else:
-            export(model, path := Path(folder, "model.pt2"))
+            mno.export(model, path := Path(folder, "model.pt2"))
             y = torch.export.load(path).module()(*inputs.values())
     print(f"{path.name} differs from the model by at most {(y - model(**inputs)).abs().max():.1e}")
 

@@ -4,6 +4,7 @@ The family is y_t = a0 y_xx - a1 y on [0, 1], from two sine modes whose amplitud
 """
 
 import torch
+from torch import Tensor
 
 import mno_ext as mno
 
@@ -11,14 +12,14 @@ WAVENUMBERS = torch.pi * torch.tensor([1.0, 2.0])
 LOW, HIGH = torch.tensor([0.02, 0.2]), torch.tensor([0.08, 1.0])
 
 
-def solve(alpha, u, points):
+def solve(alpha: Tensor, u: Tensor, points: Tensor) -> Tensor:
     """alpha (A, 2), u (A, I, 2) and points (J, 2) as (t, x) give y (A, I, J)."""
     rates = alpha[:, :1] * WAVENUMBERS**2 + alpha[:, 1:]
     modes = torch.exp(-rates[:, None] * points[:, :1]) * torch.sin(WAVENUMBERS * points[:, 1:])
     return u @ modes.mT
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     alpha, u, x = LOW + (HIGH - LOW) * torch.rand(100, 2), torch.rand(100, 8, 2), torch.rand(256, 2)
     data = mno.Dataset(alpha=alpha, u=u, x=x, y=solve(alpha, u, x))

@@ -5,6 +5,7 @@ The model sees u at 32 sensors, and each sample is observed at its own scattered
 """
 
 import torch
+from torch import Tensor
 
 import mno_ext as mno
 
@@ -13,7 +14,7 @@ WAVENUMBERS = torch.pi * torch.arange(1, 4)
 SENSORS = torch.linspace(0, 1, 32)
 
 
-def draw(tasks, inputs, points):
+def draw(tasks: int, inputs: int, points: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """alpha (A, 1, 1), u (A, I, 32), x (A, I, J, 2) and the exact y (A, I, J)."""
     alpha = torch.empty(tasks, 1, 1).uniform_(0.01, 0.1)
     amplitudes = torch.randn(tasks, inputs, 1, 3) / torch.arange(1, 4)
@@ -25,7 +26,7 @@ def draw(tasks, inputs, points):
     return (alpha - 0.055) / 0.045, u, x, y
 
 
-def main():
+def main() -> None:
     torch.manual_seed(0)
     model = mno.SeparableMNO(1, 32, 2, ranks=(4, 16, 32), width=32, depth=2, fourier_features=2)
     optimizer = torch.optim.Adam(model.parameters())
