@@ -14,7 +14,7 @@ def main() -> None:
     model = mno.SeparableMNO(3, 16, 2, ranks=(4, 8, 8), width=16, depth=1).pruned(0.2)
     inputs = {"alpha": torch.randn(10, 3), "u": torch.randn(10, 16), "x": torch.rand(500, 2)}
     with tempfile.TemporaryDirectory() as folder:
-        if importlib.util.find_spec("onnxscript"):  # pip install 'mno-ext[export]'
+        if importlib.util.find_spec("onnxscript"):  # pip install '.[export]'
             import onnxruntime
 
             mno.export(model, path := Path(folder, "model.onnx"))

@@ -166,7 +166,7 @@ def refuse(*_):
 import torch._dynamo  # torch's own, which every optimiser imports as well
 torch.cuda._lazy_init = torch.cuda.is_available = torch.cuda.device_count = refuse
 before = state()
-import mno_ext
+from mno_ext import *
 changed = [name for name, value in state().items() if value != before[name]]
 assert not changed, changed
 assert "mno_ext._cuda" not in sys.modules and not torch.cuda.is_initialized()

@@ -95,6 +95,6 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="differs from the model"):
         export(model, tmp_path / "model.pt2")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "onnxscript")
-    with pytest.raises(ValueError, match=r"needs onnxscript: pip install 'mno-ext\[export\]'"):
+    with pytest.raises(ValueError, match=r"needs onnxscript: pip install '\.\[export\]'"):
         export(build(), tmp_path / "model.onnx")
     assert not os.listdir(tmp_path)

@@ -61,7 +61,7 @@ def export(
     as_onnx = path.suffix == ".onnx"
     if as_onnx and (missing := [p for p in ONNX_PACKAGES if not importlib.util.find_spec(p)]):
         raise ValueError(
-            f"ONNX export needs {', '.join(missing)}: pip install 'mno-ext[export]', "
+            f"ONNX export needs {', '.join(missing)}: pip install '.[export]' in a clone, "
             "or export to a .pt2 file, which needs only torch"
         )
     model = copy.deepcopy(model).cpu().eval().requires_grad_(False)

@@ -96,7 +96,10 @@ class PhysicsLoss:
                 torch._foreach_copy_(parameters, kept)
         ratios = (changes[1:] / changes[0]).sqrt()
         if not self.sensitivities and not (ratios.isfinite() & (ratios > 0)).all():
-            raise ValueError("a residual is not finite, or does not depend on the model")
+            raise ValueError(
+                "a residual is not finite, or does not depend on the model at its first weights, "
+                "like a penalty that is still zero; so it cannot be weighed against the data"
+            )
         return torch.where(ratios > 0, ratios, math.inf).tolist()
 
     def _draw(self, data: Dataset, samples: Tensor) -> tuple[Tensor | None, ...]:
