@@ -29,7 +29,8 @@ def _gather(values: Tensor, indices: Tensor, rank: int, tasks: int, compiled: bo
         return terms.new_zeros(rank, *terms.shape[1:]).index_add(0, n, terms)
 
     # Only this part is compiled: with the transposes, torch 2.13's CPU code corrupts the heap.
-    run = torch.compile(chunk, dynamic=False) if compiled else chunk
+    # On several threads that code adds atomically, which is slower than one thread.
+    run = torch.compile(chunk, dynamic=False, options={"cpp.threads": 1}) if compiled else chunk
 
     def contract(left: Tensor, right: Tensor) -> Tensor:
         pairs = zip(left.split(tasks), right.split(tasks), strict=True)

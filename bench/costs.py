@@ -1,4 +1,4 @@
-"""Where a step's time goes: its growth with the points, and the kernels' share of a default fit."""
+"""Where a step's time goes: against points and density, and as shares of a default fit."""
 
 import cProfile
 import pstats
@@ -24,6 +24,20 @@ def growth() -> None:
         print_row(name, timing)
 
 
+def sparse_against_dense() -> None:
+    base = WORKLOADS["sparse"]
+    data = base.data("cpu")
+    steps = {
+        str(density or "dense"): make_step(
+            replace(base, density=density).model("cpu"), data, True, "auto"
+        )
+        for density in (None, 0.03, 0.01, 0.003, 0.001)
+    }
+    print_row("Density on `sparse`", "Step, ms", header=True)
+    for name, timing in compare(steps).items():
+        print_row(name, timing)
+
+
 def fit_shares() -> None:
     data = mno.problems.generate("conservation", tasks=100, inputs=25, seed=0)
     print_row("Fit, s", "The two stages", "The optimiser's products", "The rest", header=True)
@@ -39,6 +53,6 @@ def fit_shares() -> None:
 
 
 if __name__ == "__main__":
-    growth()
-    print()
-    fit_shares()
+    for table in (growth, sparse_against_dense, fit_shares):
+        table()
+        print()

@@ -62,7 +62,7 @@ def cpu_table(names: list[str]) -> None:
     operations = library.peak(rounds, threads)
     for name in names:
         steps = make_steps(name, "cpu", "float32")
-        times = compare(steps | {"peak": lambda: library.peak(rounds, threads)})
+        times = compare(steps | {"peak": lambda: library.peak(rounds, threads)}, rounds=21)
         ours, peak = times.pop(OURS), operations / times.pop("peak").median
         best = min(times, key=lambda form: times[form].median)
         rate = WORKLOADS[name].operations() / ours.median

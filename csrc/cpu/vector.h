@@ -112,15 +112,23 @@ struct VectorMath {
   static MNO_INLINE Vector abs(Vector v) { return (Vector)((Bits)v & 0x7fffffffu); }
   static MNO_INLINE Vector reciprocal(Vector v) { return 1.0f / v; }
 
-  // The Taylor series of 2^f on [-1/2, 1/2], to 2e-7, times a power of two.
-  static MNO_INLINE Vector exp2(Vector v) {
-    v = splat(-126) > v ? splat(-126) : v;
-    v = splat(127) < v ? splat(127) : v;
-    const Vector shifted = v + kRound, f = v - (shifted - kRound);
+  // The Taylor series of 2^f on [-1/2, 1/2], to 2e-7.
+  static MNO_INLINE Vector exp2_near_zero(Vector f) {
     Vector series = 1.5403530e-4f * f + 1.3333558e-3f;
     series = (((series * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 0.24022651f) * f;
-    series = (series + 0.69314718f) * f + 1.0f;
-    return series * (Vector)(((Bits)shifted + 127) << 23);
+    return (series + 0.69314718f) * f + 1.0f;
+  }
+
+  static MNO_INLINE Vector exp2(Vector v) {
+#if defined(__AVX512F__)
+    const Vector f = _mm512_reduce_ps(v, _MM_FROUND_TO_NEAREST_INT);
+    return _mm512_maskz_scalef_ps(0xffff, exp2_near_zero(f), v - f);
+#else
+    v = splat(-126) > v ? splat(-126) : v;
+    v = splat(127) < v ? splat(127) : v;
+    const Vector shifted = v + kRound;
+    return exp2_near_zero(v - (shifted - kRound)) * (Vector)(((Bits)shifted + 127) << 23);
+#endif
   }
 
   // The sine and cosine of 2 pi `turns`, from the series at half the angle.

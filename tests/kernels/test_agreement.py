@@ -37,6 +37,15 @@ def test_activations_with_the_narrow_first_layer(machine, activation):
     assert_matches(machine, model, sample(model, x=PER_SAMPLE, points=70), x_gradient=False)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "silu", "tanh"])
+def test_saturated_activations_stay_finite(machine, activation):
+    model = make(activation=activation, depth=1)
+    with torch.no_grad():
+        model.trunk.layers[0].bias[:6] = torch.tensor([-1e9, -200, -30, 30, 200, 1e4])
+        model.trunk.layers[1].weight[:, 3:6] /= model.trunk.layers[0].bias[3:6]
+    assert_matches(machine, model, sample(model, points=9))
+
+
 @both_layouts
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (64, 5), (97, 3), (256, 2)])
 def test_widths_and_depths(machine, width, depth, x):

@@ -6,7 +6,7 @@ from mno_ext.ops import crossover
 
 
 @pytest.fixture(autouse=True, scope="module")
-def few_points_are_fused():
-    """The zoo's samples have so few points that "auto" would test plain torch against itself."""
-    with mock.patch.object(crossover, "MIN_POINTS", 1):
+def small_calls_are_fused():
+    """These tests' calls are so small that "auto" would test plain torch against itself."""
+    with mock.patch.multiple(crossover, MIN_POINTS=1, MIN_MATMUL=0):
         yield

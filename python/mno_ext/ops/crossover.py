@@ -21,6 +21,12 @@ WIDTH_PER_POINT, MIN_POINTS = 7, 8
 # wins unless fusing saves much memory traffic, which needs a narrow head on narrow layers.
 GPU_LAUNCH_BOUND = 10**9
 GPU_NARROW_HEAD, GPU_NARROW_LAYER = 4, 128
+# With fewer multiply-adds, checking a lone product's operands costs more than its kernel saves.
+MIN_MATMUL = 5 * 10**6
+
+
+def matmul_faster(a: Tensor, b: Tensor) -> bool:
+    return max(a.numel() * b.shape[-1], b.numel() * a.shape[-2]) >= MIN_MATMUL
 
 
 def samples_faster(

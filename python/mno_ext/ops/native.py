@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import libraries
+from . import crossover, libraries
 
 Launch = Callable[..., None]
 
@@ -150,9 +150,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     On a CPU this takes the contraction's kernel, which on some processors is several times as fast
     as torch's BLAS. It reads float32 operands of two to four axes, and transposed views in place.
     """
-    if not all(
-        t.is_cpu and t.dtype == torch.float32 and t.numel() and 2 <= t.ndim <= 4 for t in (a, b)
-    ):
+    if min(a.ndim, b.ndim) < 2 or not crossover.matmul_faster(a, b):
+        return a @ b
+    if not all(t.is_cpu and t.dtype == torch.float32 and t.numel() and t.ndim <= 4 for t in (a, b)):
         return a @ b
     axes = max(a.ndim, b.ndim)
     a, b = (t.resolve_neg()[(None,) * (4 - t.ndim)] for t in (a, b))
