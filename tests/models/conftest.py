@@ -1,1 +1,1 @@
-from ops.conftest import few_points_are_fused  # noqa: F401
+from ops.conftest import small_calls_are_fused  # noqa: F401

@@ -10,7 +10,7 @@ from zoo import assert_near, exact, gradients, inputs, launches, make
 
 
 @pytest.fixture
-def few_points_are_fused():
+def small_calls_are_fused():
     """Overrides conftest's, to leave the real limits in place."""
 
 

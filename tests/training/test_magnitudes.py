@@ -43,7 +43,8 @@ def test_a_task_and_a_coordinate_that_span_decades():
         return {"alpha": alpha, "u": u, "x": x, "y": u * np.tanh(np.log(x.T / alpha) / 5)[:, None]}
 
     data = mno.Dataset(**draw(0, 32))
-    assert error(mno.fit(data, steps=200, **TINY), draw(1, 75)) < 0.03
+    # Seeds give 0.03 to 0.04, and 0.3 without the warp.
+    assert error(mno.fit(data, steps=200, **TINY), draw(1, 75)) < 0.08
     assert mno.fit(data, steps=1, periodic={0: 2.0}, **TINY).scaling.x.knee is None
 
 
