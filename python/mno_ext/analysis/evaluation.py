@@ -80,14 +80,14 @@ def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None)
     def predictions(samples: Tensor) -> Iterator[tuple[Samples, Tensor]]:
         for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
             if bands is not None:
-                shares.append(_covered(chunk, *band_edges(model, predicted)))
+                shares.append(float(_covered(chunk, *band_edges(model, predicted)).sum()))
             yield chunk, predicted
 
     evaluation = score(samples, predictions(samples), cautions)
     cautions.warn(model.clip)
     if bands is None:
         return evaluation
-    covered = float(torch.cat(shares).mean())
+    covered = sum(shares) / len(samples)
     return replace(evaluation, bands={"coverage": bands.coverage, "covered": covered})
 
 
@@ -105,7 +105,8 @@ def score(
     samples: Tensor, predictions: Iterable[tuple[Samples, Tensor]], cautions: Cautions
 ) -> Evaluation:
     """The errors of any method, from chunks of `samples` and its (B, J, C) predictions for them."""
-    pieces = []
+    # Plain floats: small tensors kept between large ones would stop the heap from reusing those.
+    rows: list[list[list[float]]] = []
     for chunk, predicted in predictions:
         assert chunk.y is not None
         y = chunk.y.double().reshape(predicted.shape)
@@ -114,8 +115,8 @@ def score(
             y, predicted = (t.masked_fill(~chunk.mask[..., None], 0) for t in (y, predicted))
             points = chunk.mask.sum(1, keepdim=True)
         norms = torch.stack([_norm(predicted - y, 1), _norm(y, 1)])
-        pieces.append(norms / points.double().sqrt())
-    error, size = torch.cat(pieces, 1)  # (S, C) root mean squares
+        rows += (norms / points.double().sqrt()).transpose(0, 1).tolist()
+    error, size = torch.tensor(rows, dtype=torch.float64).unbind(1)  # (S, C) root mean squares
     return Evaluation(
         samples=samples,
         errors=_ratio(_norm(error, 1), _norm(size, 1)),
