@@ -11,14 +11,6 @@ constexpr int kPanelDepth = 128;
 // Past this stride, in floats, consecutive reads tend to fall in one cache set.
 constexpr Index kFarStride = 256;
 
-inline void pack(const float* from, Index pitch, int rows, int columns, float* tile) {
-  for (int i = 0; i < rows; ++i) {
-    for (int j = 0; j < columns; j += kLanes) {
-      store(tile + i * kTile + j, load(from + i * pitch + j, lesser(columns - j, kLanes)));
-    }
-  }
-}
-
 // Pieces are numbered by (batch, column panel, row chunk). Neighbouring chunks share one packing.
 inline void product(const Product& p, Index piece, Index last_piece) {
   alignas(64) float left[kPanelDepth * kTile], right[kPanelDepth * kTile];
@@ -62,7 +54,7 @@ inline void product(const Product& p, Index piece, Index last_piece) {
       for (Index r = 0; r < rows; r += kProductRows) {
         tile.rows = lesser<Index>(rows - r, kProductRows);
         tile.c = c + r * p.c.row_stride;
-        pack(a + r, p.a.column_stride, depth, tile.rows, left);
+        pack(a + r, p.a.column_stride, depth, tile.rows.count, left);
         multiply(tile);
       }
     }

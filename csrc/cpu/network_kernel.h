@@ -1,5 +1,8 @@
 // The fused network: Fourier features, hidden layers, head, clip, loss and backward pass, for one
 // tile of points at a time. Nothing of size points x width leaves the cache.
+//
+// A ReLU unit is often zero at every point of a tile. Products then leave out its row, which
+// changes no result, since only exact zeros go unadded.
 #pragma once
 
 #include "../pointwise.h"
@@ -26,6 +29,11 @@ class NetworkWorker {
     for (int l = 0; l < net.depth; ++l) width = greater(width, net.layers[l].outputs);
     stride_ = tile_size(width);
     keeps_slopes_ = net.backward && net.activation != Activation::kRelu;
+    bare_ = !net.target && !net.mask && !net.channel_table && net.channels == 1 &&
+            net.clip == __builtin_inff();
+    lists_pitch_ = round_up(width, kMostLanes);
+    lists_ = reinterpret_cast<int*>(take(lists_pitch_ * net.depth));
+    counts_ = reinterpret_cast<int*>(take(round_up(net.depth, kMostLanes)));
     features_ = take(tile_size(features));
     head_ = take(tile_size(kTile));
     hidden_ = take(stride_ * (net.backward ? net.depth : 2));
@@ -38,6 +46,10 @@ class NetworkWorker {
 
   static Index tile_size(Index rows) { return round_up(rows, kMostLanes) * kTile; }
 
+  static bool finite(const Linear<const float>& layer, Index rows, int inputs) {
+    return all_finite(layer.weight, layer.pitch, rows, inputs);
+  }
+
   float* take(Index size) {
     used_ += size;
     return scratch_ ? scratch_ + used_ - size : nullptr;
@@ -48,10 +60,24 @@ class NetworkWorker {
     return l < 0 ? features_ : hidden_ + (net_.backward ? l : l % 2) * stride_;
   }
 
+  // The units of layer l that may be other than zero in this tile.
+  Subset live(int l) const {
+    if (l < 0) return net_.layers[0].inputs;
+    const int all = net_.layers[l].outputs, count = skips_ ? counts_[l] : all;
+    return {count, count < all ? lists_ + l * lists_pitch_ : nullptr};
+  }
+
   void run(const Schedule& schedule, Index worker) {
+    // Zero times a weight that is not finite is NaN, which must show as it does in torch.
+    bool may_skip = net_.activation == Activation::kRelu;
+    for (const Layer* layer = net_.layers + 1; layer < net_.layers + net_.depth; ++layer) {
+      may_skip = may_skip && finite(layer->values, layer->outputs, layer->inputs);
+    }
     bool add_layers = false;
     for (Index i = schedule.first_item(worker); i < schedule.first_item(worker + 1); ++i) {
       item_ = schedule.item(net_, i);
+      skips_ = may_skip && finite(net_.head.values.from_row(first_row() + item_.row_begin),
+                                  item_.row_end - item_.row_begin, net_.head.inputs);
       for (point_ = item_.point_begin; point_ < item_.point_end; point_ += kTile) {
         count_ = lesser<Index>(item_.point_end - point_, kTile);
         padded_ = round_up(count_, kLanes);
@@ -65,6 +91,7 @@ class NetworkWorker {
     if (net_.loss) net_.loss[worker] = squares_ / net_.outputs();
   }
 
+  Index first_row() const { return item_.group * net_.rows(); }
   Index first_coordinate() const { return (item_.group * net_.points + point_) * net_.dim; }
 
   void load_features() {
@@ -83,14 +110,15 @@ class NetworkWorker {
     }
   }
 
-  void apply(const Linear<const float>& layer, Index rows, int inputs, const float* from, float* to,
-             Store store) const {
+  void apply(const Linear<const float>& layer, Index rows, Subset inputs, const float* from,
+             float* to, Store store) const {
     multiply({rows, inputs, padded_, layer.weight, layer.pitch, 1, from, kTile, to, kTile, store,
               layer.bias, layer.bias_pitch});
   }
 
-  void apply_transposed(const Linear<const float>& layer, Index rows, int inputs, const float* from,
-                        float* to, Store store, const float* gate = nullptr) const {
+  void apply_transposed(const Linear<const float>& layer, Subset rows, Subset inputs,
+                        const float* from, float* to, Store store,
+                        const float* gate = nullptr) const {
     multiply({inputs, rows, padded_, layer.weight, 1, layer.pitch, from, kTile, to, kTile, store,
               nullptr, 0, gate});
   }
@@ -112,7 +140,9 @@ class NetworkWorker {
   void forward(int l) {
     const Layer& layer = net_.layers[l];
     const Store store = net_.activation == Activation::kRelu ? Store::kRelu : Store::kSet;
-    apply(layer.values, layer.outputs, layer.inputs, hidden(l - 1), hidden(l), store);
+    apply(layer.values, layer.outputs, live(l - 1), hidden(l - 1), hidden(l), store);
+    if (skips_)
+      counts_[l] = nonzero_rows(hidden(l), layer.outputs, padded_, lists_ + l * lists_pitch_);
     if (net_.activation == Activation::kGelu) activate_rows<Activation::kGelu>(l);
     if (net_.activation == Activation::kSilu) activate_rows<Activation::kSilu>(l);
     if (net_.activation == Activation::kTanh) activate_rows<Activation::kTanh>(l);
@@ -122,30 +152,39 @@ class NetworkWorker {
   Store through_slope() const { return keeps_slopes_ ? Store::kTimes : Store::kWherePositive; }
   const float* slope(int l) const { return keeps_slopes_ ? slopes_ + l * stride_ : hidden(l); }
 
-  // Runs the head kTile rows at a time. A backward pass leaves in delta_ the gradient of the last
-  // hidden layer before its activation.
+  // Runs the head kTile rows at a time. A backward pass replaces the last hidden layer with its
+  // gradient before the activation.
   void apply_head() {
     const int last = net_.depth - 1, width = net_.head.inputs;
     const bool one_chunk = item_.row_end - item_.row_begin <= kTile;
     for (Index row = item_.row_begin; row < item_.row_end; row += kTile) {
-      const Index rows = lesser<Index>(item_.row_end - row, kTile);
-      const Index first = item_.group * net_.rows() + row;
+      const Index rows = lesser<Index>(item_.row_end - row, kTile), first = first_row() + row;
+      const Index at = first * net_.points + point_;
       const Linear<const float> head = net_.head.values.from_row(first);
-      apply(head, rows, width, hidden(last), head_, Store::kSet);
-      finish_rows(first, rows);
+      if (!bare_) {
+        apply(head, rows, live(last), hidden(last), head_, Store::kSet);
+        finish_rows(first, rows);
+      } else if (net_.y) {
+        multiply({rows, live(last), count_, head.weight, head.pitch, 1, hidden(last), kTile,
+                  net_.y + at, net_.points, Store::kSet, head.bias, head.bias_pitch});
+      } else {
+        pack(net_.upstream + at, net_.points, rows, count_, head_);
+      }
       if (!net_.backward) continue;
-      weight_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, hidden(last),
-                      width, point_ > item_.point_begin, row > item_.row_begin);
-      const Store store = one_chunk               ? through_slope()
-                          : row > item_.row_begin ? Store::kAdd
-                                                  : Store::kSet;
-      apply_transposed(head, rows, width, head_, delta_, store, slope(last));
+      weight_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, rows,
+                      hidden(last), width, point_ > item_.point_begin, row > item_.row_begin);
+      if (one_chunk) {
+        return apply_transposed(head, rows, live(last), head_, hidden(last), through_slope(),
+                                slope(last));
+      }
+      apply_transposed(head, rows, live(last), head_, delta_,
+                       row > item_.row_begin ? Store::kAdd : Store::kSet);
     }
-    if (!net_.backward || one_chunk) return;
-    for (Index row = 0; row < width; ++row) {
-      for (Index at = row * kTile; at < row * kTile + padded_; at += kLanes) {
+    const Subset units = net_.backward ? live(last) : Subset();
+    for (Index i = 0; i < units.count; ++i) {
+      for (Index at = units[i] * kTile; at < units[i] * kTile + padded_; at += kLanes) {
         const Vector d = load(delta_ + at), gate = load(slope(last) + at);
-        store(delta_ + at, keeps_slopes_ ? d * gate : gate > Vector{} ? d : Vector{});
+        store(hidden(last) + at, keeps_slopes_ ? d * gate : gate > Vector{} ? d : Vector{});
       }
     }
   }
@@ -202,8 +241,8 @@ class NetworkWorker {
   }
 
   // delta (rows, points) times the transpose of input (inputs, points), and the row sums of delta.
-  void weight_gradient(const Linear<float>& to, const float* delta, Index rows, const float* input,
-                       int inputs, bool add, bool already_transposed = false) {
+  void weight_gradient(const Linear<float>& to, const float* delta, Index rows, Subset live_rows,
+                       const float* input, int inputs, bool add, bool already_transposed = false) {
     row_sums(delta, rows, count_, nullptr, to.bias, to.bias_pitch, add);
     if (inputs <= kNarrow) {
       for (int i = 0; i < inputs; ++i) {
@@ -219,24 +258,25 @@ class NetworkWorker {
         // The head's chunks share one transpose; any other layer reuses one panel.
         float* panel = transposed_ + (delta == head_ ? i * kTile : 0);
         if (!already_transposed) transpose(input + i * kTile, kTile, columns, padded_, panel);
-        multiply({rows, count_, columns, delta, kTile, 1, panel, kTile, to.weight + i, to.pitch,
-                  add ? Store::kAdd : Store::kSet});
+        multiply({add ? live_rows : Subset(rows), count_, columns, delta, kTile, 1, panel, kTile,
+                  to.weight + i, to.pitch, add ? Store::kAdd : Store::kSet});
       }
     }
   }
 
+  // Each gradient replaces its layer's activations, which are in the cache and no longer needed.
+  // The rows that are left out hold zeros already.
   void backward(Index worker, bool add) {
-    const float* delta = delta_;
     for (int l = net_.depth - 1; l >= 0; --l) {
       const Layer& layer = net_.layers[l];
-      weight_gradient(layer.part(worker), delta, layer.outputs, hidden(l - 1), layer.inputs, add);
+      const float* delta = hidden(l);
+      weight_gradient(layer.part(worker), delta, layer.outputs, live(l), hidden(l - 1),
+                      layer.inputs, add);
       if (l > 0) {
-        // The gradient replaces the activations, which are in the cache and no longer needed.
-        apply_transposed(layer.values, layer.outputs, layer.inputs, delta, hidden(l - 1),
-                         through_slope(), slope(l - 1));
-        delta = hidden(l - 1);
+        apply_transposed(layer.values, live(l), live(l - 1), delta, hidden(l - 1), through_slope(),
+                         slope(l - 1));
       } else if (net_.x_gradient) {
-        apply_transposed(layer.values, layer.outputs, layer.inputs, delta, feature_gradient_,
+        apply_transposed(layer.values, live(l), layer.inputs, delta, feature_gradient_,
                          Store::kSet);
         store_x_gradient();
       }
@@ -266,8 +306,11 @@ class NetworkWorker {
 
   const Network& net_;
   float* scratch_;
-  Index used_ = 0, stride_;
+  Index used_ = 0, stride_, lists_pitch_;
   bool keeps_slopes_;
+  bool bare_;             // the head's rows are the outputs, as in a branch
+  bool skips_ = false;    // whether to leave out the units that are zero
+  int *lists_, *counts_;  // each layer's other units
   float *features_, *head_, *hidden_;
   float *slopes_ = nullptr, *delta_ = nullptr, *transposed_ = nullptr, *feature_gradient_ = nullptr;
 

@@ -169,6 +169,32 @@ def test_padding_is_ignored_and_nan_is_not(machine, x):
     assert torch.equal(model(alpha, u, points).isnan(), ~mask)
 
 
+@pytest.mark.parametrize(("samples", "x"), [((2, 3), (2, 3)), ((3, 50), ())], ids=["own", "shared"])
+@pytest.mark.parametrize("shift", [-0.5, -30], ids=["some", "all"])
+def test_relu_units_that_are_zero_in_a_whole_tile(machine, samples, x, shift):
+    """Along sorted points, each tile has other such units."""
+    if machine.kind != "cpu":
+        pytest.skip("only the CPU leaves them out")
+    model = make(activation="relu", x_dim=1, width=70, depth=3)
+    with torch.no_grad():
+        for network in (model.u_branch, model.trunk):
+            network.layers[1].bias += shift
+    alpha, u, points = sample(model, (samples[0], 1), samples, x, points=600)
+    assert_matches(machine, model, (alpha, u, points.sort(-2).values))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("network", ["u_branch", "trunk"])
+@pytest.mark.parametrize("layer", [1, 2])
+def test_a_broken_weight_shows_even_behind_a_unit_that_is_zero(machine, network, layer, value):
+    model = make(activation="relu").to(machine.device)
+    with torch.no_grad():
+        layers = getattr(model, network).layers
+        layers[layer - 1].bias[5] = -100
+        layers[layer].weight[3, 5] = value
+    assert model(*(t.to(machine.device) for t in sample(model))).isnan().all()
+
+
 @both_layouts
 def test_results_repeat_bit_for_bit(machine, x):
     """The emulation runs threads and blocks in a new order every time."""
