@@ -50,7 +50,9 @@ function(mno_instruction_set name)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-mno_module(_cpu csrc/cpu/backend.cpp csrc/cpu/bindings.cpp csrc/cpu/runtime.cpp)
+mno_module(_cpu csrc/cpu/backend.cpp csrc/cpu/bindings.cpp csrc/cpu/runtime.cpp csrc/cpu/soap.cpp)
+# A square root that may set errno is never vectorised.
+set_source_files_properties(csrc/cpu/soap.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 mno_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   mno_instruction_set(avx2 -mavx2 -mfma)

@@ -3,30 +3,18 @@
 
 #include <atomic>
 
-#include "runtime.h"
+#include "sharing.h"
 
 namespace mno::backend {
 namespace {
 
-using cpu::kTile;
-
-// Waking a thread takes a few microseconds, in which a core does about this many multiply-adds.
-constexpr double kWorkPerThread = 2e5;
-// A float that is only read and added takes as long as this many multiply-adds.
-constexpr double kWorkPerLoad = 16;
+using cpu::kTile, cpu::kWorkPerLoad, cpu::share, cpu::workers_for;
 
 // A long job is cut into several parts for each thread, so that a slow core takes fewer. A part of
 // this much work hides the cost of its own copy of the gradients.
 constexpr double kWorkPerPart = 2e7, kPartsPerThread = 16;
 // A part adds at most this many tiles into one float, which bounds the rounding error.
 constexpr Index kTilesPerPart = 1024;
-
-Index workers_for(double work, const Context& context) {
-  return static_cast<Index>(lesser<double>(context.threads, 1 + work / kWorkPerThread));
-}
-
-// Where worker `i` of `workers` starts among `count` pieces.
-Index share(Index count, Index i, Index workers) { return count * i / workers; }
 
 }  // namespace
 
@@ -43,7 +31,7 @@ std::vector<Grain> grains(const std::vector<Network>& networks, Context& context
     work *= static_cast<double>(net.groups) * round_up(net.points, cpu::kMostLanes);
     // Many rows at few points are better split by rows, so that tiles stay whole.
     const Index points = net.rows() > 4 * kTile ? kTile : cpu::kMostLanes;
-    const Index threads = workers_for(work, context);
+    const Index threads = workers_for(work, context.threads);
     // Each part of a shared group also needs a copy of the head's gradient.
     const Index balance =
         net.groups == 1 ? 1 : lesser(kPartsPerThread, 1 + work / kWorkPerPart / threads);
@@ -75,26 +63,14 @@ void run(const std::vector<Job>& jobs, Context& context) {
 }
 
 void run(const std::vector<Product>& products, Context& context) {
-  const cpu::Kernels& kernels = cpu::kernels();
-  double work = 0;
-  for (const Product& p : products) {
-    work += 1.0 * p.outer * p.inner * (p.rows + 4) * round_up(p.columns, cpu::kMostLanes) * p.depth;
-  }
-  const Index workers = workers_for(work, context);
-  cpu::parallel(workers, [&](Index worker) {
-    for (const Product& p : products) {
-      const Index pieces =
-          p.outer * p.inner * ceil_div(p.rows, cpu::kProductRows) * ceil_div(p.columns, kTile);
-      kernels.product(p, share(pieces, worker, workers), share(pieces, worker + 1, workers));
-    }
-  });
+  cpu::multiply(products, context.threads);
 }
 
 void run(const std::vector<Sum>& sums, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
   double work = 0;
   for (const Sum& s : sums) work += kWorkPerLoad * s.parts * s.rows * s.columns;
-  const Index workers = workers_for(work, context);
+  const Index workers = workers_for(work, context.threads);
   cpu::parallel(workers, [&](Index worker) {
     for (const Sum& s : sums) {
       kernels.sum(s, share(s.rows, worker, workers), share(s.rows, worker + 1, workers));
@@ -105,7 +81,8 @@ void run(const std::vector<Sum>& sums, Context& context) {
 void run(const SparseSum& sum, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
   const Index tiles = ceil_div(sum.samples(), kTile), count = sum.axes[0].count;
-  const Index workers = lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context));
+  const Index workers =
+      lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context.threads));
   const Index size = (Index{sum.axes[0].rank} + sum.axes[1].rank + sum.axes[2].rank) * kTile +
                      round_up(count, kTile);
   float* scratch = context.allocate(workers * size);

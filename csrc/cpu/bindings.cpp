@@ -1,15 +1,76 @@
 // What only the CPU module has.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
+#include "../arguments.h"
 #include "runtime.h"
+#include "soap.h"
 
 namespace mno {
+namespace {
+
+// The state of G tensors of one shape: Adam's moments (G, ...), then for each axis a factor and a
+// basis (G, size, size), or None twice. Then the multiplier of the weight decay.
+using Stack = std::tuple<py::object, py::object, Tensors, Tensors, float>;
+
+Index entries(const Shape& shape, std::size_t begin, std::size_t end) {
+  Index count = 1;
+  for (std::size_t axis = begin; axis < end; ++axis) count *= shape[axis];
+  return count;
+}
+
+// The parameters come stack after stack, each with a gradient and a subspace or None.
+void soap(const py::tuple& context, const std::vector<Stack>& stacks, const Tensors& parameters,
+          const Tensors& gradients, const Tensors& subspaces, double rate, double beta1,
+          double beta2, double eps, Index number, double factor_share, double damping) {
+  Call call(context);
+  std::vector<cpu::SoapTensor> tensors;
+  for (const auto& [mean, square, factors, bases, shrink] : stacks) {
+    require(factors.size() == bases.size(), "one basis for each factor");
+    const Shape stacked = Call::shape(mean, factors.size() + 1, "a mean");
+    const std::size_t axes = stacked.size();
+    const Index count = stacked[0], size = entries(stacked, 1, axes);
+    float* means = call.floats(mean, stacked, "a mean");
+    float* squares = call.floats(square, stacked, "a mean square");
+    std::vector<cpu::Turn> turns;
+    for (std::size_t axis = 1; axis < axes; ++axis) {
+      if (factors[axis - 1].is_none()) continue;
+      const Index n = stacked[axis];
+      turns.push_back({entries(stacked, 1, axis), n, n, entries(stacked, axis + 1, axes),
+                       call.floats(bases[axis - 1], {count, n, n}, "a basis"),
+                       call.floats(factors[axis - 1], {count, n, n}, "a factor")});
+    }
+    for (Index g = 0; g < count; ++g) {
+      const std::size_t i = tensors.size();
+      Shape shape(stacked.begin() + 1, stacked.end());
+      cpu::SoapTensor t{0,  size,  nullptr, nullptr, means + g * size, squares + g * size,
+                        {}, shrink};
+      if (!subspaces.at(i).is_none()) {
+        require(shape.size() == 2, "only a matrix can have a subspace");
+        const Index rank = std::exchange(shape[1], Call::shape(subspaces[i], 2, "a subspace")[0]);
+        t.turns.push_back({shape[0], shape[1], rank, 1,
+                           call.floats(subspaces[i], {shape[1], rank}, "a subspace"), nullptr});
+      }
+      for (cpu::Turn turn : turns) {
+        turn.matrix += g * turn.to * turn.to;
+        turn.factor += g * turn.to * turn.to;
+        t.turns.push_back(turn);
+      }
+      t.size = entries(shape, 0, shape.size());
+      t.values = call.floats(parameters.at(i), shape, "a parameter");
+      t.gradient = call.floats(gradients.at(i), shape, "a gradient");
+      tensors.push_back(std::move(t));
+    }
+  }
+  require(tensors.size() == parameters.size(), "one row of a stack for each parameter");
+  py::gil_scoped_release release;
+  cpu::soap(std::move(tensors), {rate, beta1, beta2, eps, number, factor_share, damping}, call);
+}
+
+}  // namespace
 
 void bind_backend(pybind11::module_& module) {
   module.def("configure", [](std::uintptr_t parallel_for, const std::string& isa) {
     cpu::configure(reinterpret_cast<cpu::ParallelFor>(parallel_for), isa);
   });
+  module.def("soap", soap);
   module.def("isa", [] { return cpu::kernels().name; });
   module.def("available_isas", [] {
     std::vector<std::string> names;

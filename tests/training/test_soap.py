@@ -1,5 +1,11 @@
+import math
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 from mno_ext.training.soap import MAX_ROTATED_AXIS, Soap
 
@@ -57,3 +63,53 @@ def test_a_weight_in_a_subspace_moves_as_its_coordinates_would():
         optimiser.step(0.01)
     (coordinates,) = run([(4, 4)], lambda step, *_: noise(step, (4, 9)) @ basis, 25)
     torch.testing.assert_close(weight.detach(), coordinates @ basis.T)
+
+
+SHAPES = st.lists(st.sampled_from([1, 2, 3, 17, 70]), max_size=4).filter(
+    lambda s: math.prod(s) < 1e5
+)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.lists(SHAPES, min_size=1, max_size=4), st.integers(1, 5), st.integers(1, 4))
+@example([[3, MAX_ROTATED_AXIS + 1, 5], [70, 70], [70, 70], [70, 3]], 4, 3)
+def test_the_kernel_takes_the_same_step_as_float64(shapes, before, threads):
+    """From one state, since the bases of nearly equal eigenvalues follow the rounding."""
+    shapes = [*shapes, [70, 40]]
+
+    def make(dtype):
+        parameters = [noise(i, shape).to(dtype).requires_grad_() for i, shape in enumerate(shapes)]
+        subspaces = {parameters[-1]: noise(0, (3, 40)).T.to(dtype)}
+        return Soap(parameters, subspaces=subspaces, weight_decay=0.1, factors_every=2)
+
+    def step(optimiser):
+        for index, parameter in enumerate(optimiser.parameters):
+            parameter.grad = noise(9 * optimiser.steps + index, parameter.shape).to(parameter.dtype)
+        optimiser.step(0.3)
+
+    exact, fused = make(torch.float64), make(torch.float32)
+    for _ in range(before):
+        step(exact)
+    fused.load_state_dict(exact.state_dict())
+    with torch.no_grad():
+        torch._foreach_copy_(fused.parameters, exact.parameters)
+    step(exact)
+    with mock.patch.object(torch, "get_num_threads", lambda: threads):
+        with mock.patch.object(Soap, "_torch_step", side_effect=AssertionError):
+            step(fused)
+    found, expected = ([each.parameters, each.state_dict()] for each in (fused, exact))
+    for one, other in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
+        assert (
+            torch.as_tensor(one - other).double().norm()
+            <= 1e-4 * torch.as_tensor(other).double().norm()
+        )
+
+
+def test_a_step_between_forward_and_backward_is_noticed():
+    weight = torch.ones(3, 3, requires_grad=True)
+    optimiser = Soap([weight])
+    optimiser.step(0.1)
+    loss = weight.square().sum()
+    optimiser.step(0.1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,8 +1,9 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of Shampoo's factors.
 
 A fused training step takes a few milliseconds, so the optimiser's own time matters. This one
-batches tensors of equal shape, runs Adam as one fused pass, keeps the momentum and the
-factors rotated, and updates the factors only every few steps.
+keeps the momentum and the factors rotated, and updates the factors only every few steps. In
+float32 on a CPU a step is one call of csrc/cpu/soap.cpp; elsewhere tensors of equal shape are
+batched.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mno_ext.ops import matmul
+from mno_ext.ops import choice, libraries, matmul
 
 # Longer axes are not rotated: a refresh costs the cube of the length.
 MAX_ROTATED_AXIS = 512
@@ -54,6 +55,12 @@ class _Stack:
             if len(shape) > 1 and 1 < size <= MAX_ROTATED_AXIS
         }
         self.bases: dict[int, Tensor] = {}
+
+    def operands(self, shrink: float) -> tuple[Any, ...]:
+        """A `Stack` of csrc/cpu/bindings.cpp."""
+        axes = range(1, self.mean.ndim)
+        factors, bases = (list(map(part.get, axes)) for part in (self.factors, self.bases))
+        return self.mean, self.square, factors, bases, shrink if len(axes) > 1 else 1.0
 
     def rotate(self, stack: Tensor, back: bool = False) -> Tensor:
         for axis, basis in self.bases.items():
@@ -126,9 +133,15 @@ class Soap:
             shape = parameter.shape if basis is None else (len(parameter), basis.shape[1])
             by_shape[tuple(shape)].append(parameter)
         self.parameters = [parameter for group in by_shape.values() for parameter in group]
-        self.subspaces = {i: subspaces[p] for i, p in enumerate(self.parameters) if p in subspaces}
+        self.subspaces = {
+            i: subspaces[p].contiguous() for i, p in enumerate(self.parameters) if p in subspaces
+        }
         self.matrices = [parameter for parameter in self.parameters if parameter.ndim > 1]
         self.stacks = [_Stack(group[0], len(group), shape) for shape, group in by_shape.items()]
+        self.has_kernel = all(
+            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() and p.numel()
+            for p in self.parameters
+        )
         self.slots = [slot for stack in self.stacks for slot in stack.gradient]
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,36 +163,58 @@ class Soap:
             stack.square.copy_(saved["square"])
             for axis, factor in stack.factors.items():
                 factor.copy_(saved[f"factor{axis}"])
-                stack.bases[axis] = saved[f"basis{axis}"].to(factor)
+                stack.bases[axis] = saved[f"basis{axis}"].to(factor).contiguous()
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
         """Apply the parameters' gradients, and clear them."""
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        if self.steps and self.steps % self.bases_every == 0:
+            for stack in self.stacks:
+                stack.refresh_bases()
+        due = self.steps % self.factors_every == 0
+        decay = self.betas[1] ** self.factors_every if due else 1.0
+        shrink = 1 - self.factors_every * rate * self.weight_decay if due else 1.0
+        fused = self.has_kernel and self.steps and choice.chosen_backend() != "reference"
+        self.steps += 1
+        (self._kernel_step if fused else self._torch_step)(gradients, rate, decay, shrink)
+
+    def _kernel_step(
+        self, gradients: list[Tensor], rate: float, decay: float, shrink: float
+    ) -> None:
+        like = self.parameters[0]
+        libraries.library(like.device).soap(
+            (like, 0, 0, torch.get_num_threads()),
+            [stack.operands(shrink) for stack in self.stacks],
+            self.parameters,
+            [gradient.contiguous() for gradient in gradients],
+            [self.subspaces.get(index) for index in range(len(gradients))],
+            *(rate, *self.betas, self.eps, self.steps, 1 - decay, DAMPING),
+        )
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def _torch_step(
+        self, gradients: list[Tensor], rate: float, decay: float, shrink: float
+    ) -> None:
         for index, basis in self.subspaces.items():
             gradients[index] = gradients[index] @ basis
         torch._foreach_copy_(self.slots, gradients)
-        for parameter in self.parameters:
-            parameter.grad = None
-
-        decay, due = self.betas[1] ** self.factors_every, self.steps % self.factors_every == 0
         rotated = []
         for stack in self.stacks:
-            if self.steps == 0:
+            if self.steps == 1:
                 stack.start(decay)
-            elif self.steps % self.bases_every == 0:
-                stack.refresh_bases()
             rotated.append(stack.rotate(stack.gradient))
-            if due:
+            if decay < 1:
                 stack.update_factors(rotated[-1], decay)
-        self.steps += 1
 
         self._adam(rotated, rate)
         updates = [row for stack in self.stacks for row in stack.rotate(stack.update, back=True)]
         for index, basis in self.subspaces.items():
             updates[index] = updates[index] @ basis.T
-        if due and self.weight_decay and self.matrices:
-            torch._foreach_mul_(self.matrices, 1 - self.factors_every * rate * self.weight_decay)
+        if shrink != 1 and self.matrices:
+            torch._foreach_mul_(self.matrices, shrink)
         torch._foreach_add_(self.parameters, updates)
 
     def _adam(self, gradients: list[Tensor], rate: float) -> None:

@@ -1,0 +1,45 @@
+// How work is shared among threads. Work is counted in multiply-adds.
+#pragma once
+
+#include "runtime.h"
+
+namespace mno::cpu {
+
+// Waking a thread takes a few microseconds, in which a core does about this much.
+constexpr double kWorkPerThread = 2e5;
+// A float that is only read and added takes as long as this.
+constexpr double kWorkPerLoad = 16;
+
+inline Index workers_for(double work, Index threads) {
+  return static_cast<Index>(lesser<double>(threads, 1 + work / kWorkPerThread));
+}
+
+// Where worker `i` of `workers` starts among `count` pieces.
+inline Index share(Index count, Index i, Index workers) { return count * i / workers; }
+
+inline double work_of(const Product& p) {
+  return 1.0 * p.outer * p.inner * (p.rows + 4) * round_up(p.columns, kMostLanes) * p.depth;
+}
+
+// The pieces of all the products lie along a line, each as long as its work, and every worker
+// takes an equal stretch.
+inline void multiply(const std::vector<Product>& products, Index threads) {
+  double work = 0;
+  for (const Product& p : products) work += work_of(p);
+  const Index workers = workers_for(work, threads);
+  parallel(workers, [&](Index worker) {
+    double before = 0;
+    for (const Product& p : products) {
+      const Index pieces =
+          p.outer * p.inner * ceil_div(p.rows, kProductRows) * ceil_div(p.columns, kTile);
+      const auto start = [&](Index i) {
+        const double fraction = i < workers ? (work * i / workers - before) / work_of(p) : 1;
+        return static_cast<Index>(greater(0.0, lesser(fraction, 1.0)) * pieces + 0.5);
+      };
+      kernels().product(p, start(worker), start(worker + 1));
+      before += work_of(p);
+    }
+  });
+}
+
+}  // namespace mno::cpu
