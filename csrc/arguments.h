@@ -32,7 +32,7 @@ inline Precision precision_of(int code) {
 constexpr const char* kDeviceType =
     std::string_view(MNO_EXPAND_AND_QUOTE(MNO_MODULE)) == "_cuda" ? "cuda" : "cpu";
 
-// The attributes that are read from every tensor. Making a string costs more than the lookup.
+// What every call looks up. Making a string costs more than a lookup with it.
 struct Names {
   static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
   static const Names& get() {
@@ -43,22 +43,32 @@ struct Names {
   py::handle shape = intern("shape"), dtype = intern("dtype"), device = intern("device"),
              is_contiguous = intern("is_contiguous"), is_neg = intern("is_neg"),
              data_ptr = intern("data_ptr"), storage = intern("untyped_storage"),
-             storage_offset = intern("storage_offset"), nbytes = intern("nbytes");
+             storage_offset = intern("storage_offset"), nbytes = intern("nbytes"),
+             numel = intern("numel"), new_empty = intern("new_empty"), type = intern("type"),
+             get_device = intern("get_device"), torch = intern("torch"), tensor = intern("Tensor"),
+             float32 = intern("float32");
 };
+
+// object.name(), without the bound method and the tuple that pybind11 would make.
+inline py::object ask(py::handle object, py::handle name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
 
 // The context of one call, made from (a tensor on the device, stream, precision, threads).
 class Call final : public Context {
  public:
   explicit Call(const py::tuple& context)
-      : torch_(py::module_::import("torch")),
-        tensor_type_(torch_.attr("Tensor")),
-        float32_(torch_.attr("float32")) {
+      : torch_(py::handle(PyImport_GetModuleDict())[names_.torch]),
+        tensor_type_(torch_.attr(names_.tensor)),
+        float32_(torch_.attr(names_.float32)) {
     require(context.size() == 4, "the context is (tensor, stream, precision, threads)");
     like_ = context[0];
-    place_ = like_.attr("device");
-    require(place_.attr("type").cast<std::string>() == kDeviceType,
+    place_ = like_.attr(names_.device);
+    require(place_.attr(names_.type).cast<std::string>() == kDeviceType,
             "the call's device is not one that this module runs on");
-    device = greater(like_.attr("get_device")().cast<int>(), 0);
+    device = greater(ask(like_, names_.get_device).cast<int>(), 0);
     stream = reinterpret_cast<void*>(context[1].cast<std::uintptr_t>());
     precision = precision_of(context[2].cast<int>());
     threads = greater(context[3].cast<int>(), 1);
@@ -66,7 +76,8 @@ class Call final : public Context {
 
   float* allocate(Index count) override {
     py::gil_scoped_acquire gil;
-    return floats(workspace_.emplace_back(like_.attr("new_empty")(count)), {count}, "workspace");
+    return floats(workspace_.emplace_back(like_.attr(names_.new_empty)(count)), {count},
+                  "workspace");
   }
 
   // The sizes of a tensor with `axes` axes, none of them empty.
@@ -103,7 +114,7 @@ class Call final : public Context {
 
   // An optional argument is None, and an unwanted result is an empty tensor.
   float* optional(const py::object& tensor, const Shape& shape, const char* name) {
-    const bool absent = tensor.is_none() || tensor.attr("numel")().cast<Index>() == 0;
+    const bool absent = tensor.is_none() || ask(tensor, names_.numel).cast<Index>() == 0;
     return absent ? nullptr : floats(tensor, shape, name);
   }
 
@@ -134,25 +145,29 @@ class Call final : public Context {
   template <class T>
   T* checked(const py::object& tensor, const py::object& dtype, const Shape& shape,
              const char* name) {
-    const Names& n = Names::get();
-    if (!py::isinstance(tensor, tensor_type_)) {
+    const Names& n = names_;
+    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
       throw py::type_error(std::string("mno_ext: ") + name + " must be a tensor");
     }
-    if (tensor.attr(n.shape).cast<Shape>() != shape) {
+    const py::tuple sizes = tensor.attr(n.shape);
+    bool fits = sizes.size() == shape.size();
+    for (std::size_t i = 0; fits && i < shape.size(); ++i)
+      fits = sizes[i].cast<Index>() == shape[i];
+    if (!fits) {
       fail(name, "shape " + py::str(py::tuple(py::cast(shape))).cast<std::string>(), tensor);
     }
     if (!dtype.is(tensor.attr(n.dtype)) || !place_.equal(tensor.attr(n.device)) ||
-        !tensor.attr(n.is_contiguous)().cast<bool>() || tensor.attr(n.is_neg)().cast<bool>()) {
+        !ask(tensor, n.is_contiguous).cast<bool>() || ask(tensor, n.is_neg).cast<bool>()) {
       const std::string type = py::str(dtype);
       fail(name, "contiguous " + type + " data on the call's device", tensor);
     }
     // Sharded training frees a tensor's storage and leaves its shape.
     Index count = 1;
     for (const Index size : shape) count *= size;
-    const Index held = tensor.attr(n.storage)().attr(n.nbytes)().cast<Index>() / sizeof(T);
-    const auto address = tensor.attr(n.data_ptr)().cast<std::uintptr_t>();
+    const Index held = ask(ask(tensor, n.storage), n.nbytes).cast<Index>() / sizeof(T);
+    const auto address = ask(tensor, n.data_ptr).cast<std::uintptr_t>();
     if (!address || address % alignof(T) ||
-        held - tensor.attr(n.storage_offset)().cast<Index>() < count) {
+        held - ask(tensor, n.storage_offset).cast<Index>() < count) {
       fail(name, "aligned memory behind all of it", tensor);
     }
     return reinterpret_cast<T*>(address);
@@ -166,6 +181,7 @@ class Call final : public Context {
                               .cast<std::string>());
   }
 
+  const Names& names_ = Names::get();
   py::object torch_, tensor_type_, float32_, like_, place_;
   Tensors workspace_;
   std::deque<std::vector<Layer>> layers_;

@@ -94,9 +94,9 @@ def test_the_kernel_takes_the_same_step_as_float64(shapes, before, threads):
     with torch.no_grad():
         torch._foreach_copy_(fused.parameters, exact.parameters)
     step(exact)
+    fused._torch_step = None
     with mock.patch.object(torch, "get_num_threads", lambda: threads):
-        with mock.patch.object(Soap, "_torch_step", side_effect=AssertionError):
-            step(fused)
+        step(fused)
     found, expected = ([each.parameters, each.state_dict()] for each in (fused, exact))
     for one, other in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
         assert (

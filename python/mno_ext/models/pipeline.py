@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
-from ..ops.broadcast import Pairing
+from ..ops.broadcast import Pairing, reshaped
 from . import shapes
 from .networks import fusable_weights
 from .scaling import Affine
@@ -83,7 +83,7 @@ def trunk(model: "OperatorModel", x: Tensor, dtype: torch.dtype) -> Trunk:
         weights[0] = model.periodicity.hide(weights[0])
     x, frequencies = _coordinates(model, x, dtype)
     head = torch.cat([weights[-2], weights[-1].unsqueeze(1)], dim=1)
-    return Trunk(x, weights[:-2], frequencies, head.view(rank, -1))
+    return Trunk(x, weights[:-2], frequencies, reshaped(head, rank, channels * head.shape[1]))
 
 
 def branch(
@@ -123,7 +123,9 @@ def coefficients(
     left = branch(model, "alpha_branch", alpha, model.factors[0], head)
     right = branch(model, "u_branch", u, model.factors[1], head)
     size, channels = head.shape[1], model.channels or 1
-    found = pairing.restore(contract(model, left, right, head), size).expand(*groups.shape, -1)
+    found = contract(model, left, right, head)
+    if not pairing.keeps(groups):
+        found = pairing.restore(found, size).expand(*groups.shape, -1)
     return groups.arrange(found, groups.groups, groups.right, channels, size // channels)
 
 

@@ -3,7 +3,15 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
+
+
+def reshaped(tensor: Tensor, *shape: int) -> Tensor:
+    """Even a view that changes nothing costs a node of the backward pass. A compiler drops
+    it anyway, and comparing sizes would tie its graph to them."""
+    unchanged = not torch.compiler.is_compiling() and tensor.shape == shape
+    return tensor if unchanged else tensor.reshape(shape)
 
 
 class Pairing:
@@ -25,11 +33,15 @@ class Pairing:
         """Sort the leading axes of `tensor`, then give it `shape`."""
         if not self._in_order:
             tensor = tensor.permute(*self._order, *range(len(self._order), tensor.ndim))
-        return tensor.reshape(shape)
+        return reshaped(tensor, *shape)
+
+    def keeps(self, other: "Pairing") -> bool:
+        """Whether `other.arrange` after this one's `restore` would move no entry."""
+        return self._in_order and other._in_order and self.shape == other.shape
 
     def restore(self, tensor: Tensor, *trailing: int) -> Tensor:
         """Undo `arrange` for a tensor that has one entry of shape `trailing` per pair."""
-        tensor = tensor.reshape(*[self.shape[a] for a in self._order], *trailing)
+        tensor = reshaped(tensor, *[self.shape[a] for a in self._order], *trailing)
         if self._in_order:
             return tensor
         inverse = [self._order.index(a) for a in range(len(self._order))]

@@ -53,7 +53,9 @@ def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 def _like(tensor: Tensor | None, other: Tensor) -> Tensor:
     """Room for the gradient of `tensor`. Operators cannot return None, so absent means empty."""
-    return other.new_empty(0 if tensor is None else tensor.shape)
+    if tensor is None:
+        return other.new_empty(0)
+    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
 
 
 def _feature_major(branch: list[Tensor]) -> Tensor:
