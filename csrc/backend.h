@@ -34,6 +34,9 @@ bool fits(int width, int depth, Precision precision, int device);
 // theta has if that is more.
 extern const Index kContractionBudget;
 
+// The `run` that suits this sum.
+Index sparse_run(const SparseSum& sum, Context& context);
+
 // The entries of one list are independent, so a back end may run them together.
 std::vector<Grain> grains(const std::vector<Network>& networks, Context& context);
 void run(const std::vector<Job>& jobs, Context& context);

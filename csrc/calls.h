@@ -180,10 +180,13 @@ struct SparseSum {
   float* z;             // (N, S); null for the backward pass
 
   const float* z_gradient;  // (N, S)
-  float* left_gradient;     // (P, S), for each sample
+  float* left_gradient;     // (P, runs), for each run
   float* right_gradient;    // (H, S), for each sample
   float* value_gradient;    // null with the values
 
+  Index run;  // each task's inputs are taken in runs of this many
+
+  MNO_INLINE Index runs() const { return groups * tasks * ceil_div(inputs, run); }
   MNO_INLINE Index samples() const { return groups * tasks * inputs; }
   MNO_INLINE Index task_of(Index sample) const { return sample / inputs; }
   MNO_INLINE Index input_of(Index sample) const {

@@ -38,9 +38,11 @@ void run_branches(const SampleStage& stage, bool backward, Context& context) {
   run_networks(networks, context);
 }
 
-SparseSum sparse_sum(const SampleStage& s) {
-  return {s.groups, s.tasks,         s.inputs,        {s.axes[0], s.axes[1], s.axes[2]},
-          s.theta,  s.left.features, s.right.features};
+SparseSum sparse_sum(const SampleStage& s, Context& context) {
+  SparseSum sum{s.groups, s.tasks,         s.inputs,        {s.axes[0], s.axes[1], s.axes[2]},
+                s.theta,  s.left.features, s.right.features};
+  sum.run = backend::sparse_run(sum, context);
+  return sum;
 }
 
 // A run of tasks whose matrices m = sum_p l_p theta_p, each (H, N), are held at once.
@@ -122,7 +124,7 @@ void dense_backward(const SampleStage& s, float* dz, float* db, Context& context
 void sample_forward(const SampleStage& s, Context& context) {
   run_branches(s, false, context);
   if (s.sparse) {
-    SparseSum sum = sparse_sum(s);
+    SparseSum sum = sparse_sum(s, context);
     sum.z = s.z;
     backend::run(sum, context);
   } else {
@@ -152,15 +154,15 @@ void sample_backward(const SampleStage& s, Context& context) {
                     s.tasks * s.inputs, s.inputs});
   }
   if (s.sparse) {
-    SparseSum sum = sparse_sum(s);
+    SparseSum sum = sparse_sum(s, context);
     sum.z_gradient = dz;
     sum.left_gradient = s.left.feature_gradient;
     sum.right_gradient = db;
     sum.value_gradient = s.theta_gradient;
-    if (s.inputs > 1) {
-      sum.left_gradient = context.allocate(p * count);
-      sums.push_back({sum.left_gradient, s.left.feature_gradient, s.inputs, 1,
-                      p * s.groups * s.tasks, 1, s.inputs, 1});
+    if (const Index parts = ceil_div(s.inputs, sum.run); parts > 1) {
+      sum.left_gradient = context.allocate(p * sum.runs());
+      sums.push_back({sum.left_gradient, s.left.feature_gradient, parts, 1, p * s.groups * s.tasks,
+                      1, parts, 1});
     }
     backend::run(sum, context);
   } else {

@@ -16,6 +16,10 @@ constexpr double kWorkPerPart = 2e7, kPartsPerThread = 16;
 // A part adds at most this many tiles into one float, which bounds the rounding error.
 constexpr Index kTilesPerPart = 1024;
 
+Index runs_per_tile(const SparseSum& sum) {
+  return cpu::sparse_sets(sum.run) * cpu::kernels().lanes;
+}
+
 }  // namespace
 
 // 1 MB, so that the matrices are still in L2 when the inputs meet them.
@@ -78,20 +82,35 @@ void run(const std::vector<Sum>& sums, Context& context) {
   });
 }
 
+Index sparse_run(const SparseSum& sum, Context& context) {
+  SparseSum trial = sum;
+  Index best = 0, least = 0;
+  for (const Index run : {1, 4, 8}) {
+    trial.run = run;
+    const Index tiles = ceil_div(trial.runs(), runs_per_tile(trial));
+    // In loads of a vector: decoding a non-zero, then each set's l and inputs.
+    const Index cost = ceil_div(tiles, context.threads) * (2 + cpu::sparse_sets(run) * (2 + run));
+    if (!best || cost < least) best = run, least = cost;
+  }
+  return best;
+}
+
 void run(const SparseSum& sum, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
-  const Index tiles = ceil_div(sum.samples(), kTile), count = sum.axes[0].count;
+  const Index runs = runs_per_tile(sum), tiles = ceil_div(sum.runs(), runs);
+  const Index count = sum.axes[0].count;
   const Index workers =
       lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context.threads));
-  const Index size = (Index{sum.axes[0].rank} + sum.axes[1].rank + sum.axes[2].rank) * kTile +
-                     round_up(count, kTile);
+  const Index rows =
+      2 * Index{sum.axes[0].rank} + sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank);
+  const Index size = round_up(rows * runs + count, kTile);
   float* scratch = context.allocate(workers * size);
   float* parts = sum.value_gradient ? context.allocate(workers * count) : nullptr;
   cpu::parallel(workers, [&](Index worker) {
     SparseSum own = sum;
     if (parts) own.value_gradient = parts + worker * count;
-    kernels.sparse(own, share(tiles, worker, workers) * kTile,
-                   lesser(share(tiles, worker + 1, workers) * kTile, sum.samples()),
+    kernels.sparse(own, share(tiles, worker, workers) * runs,
+                   lesser(share(tiles, worker + 1, workers) * runs, sum.runs()),
                    scratch + worker * size);
   });
   if (parts) {

@@ -24,7 +24,13 @@ double peak(Index rounds) {
 
 }  // namespace
 
-extern const Kernels kernels{
-    MNO_NAME(MNO_ISA), NetworkWorker::scratch_size, NetworkWorker::run, product, sparse, sum, peak};
+extern const Kernels kernels{MNO_NAME(MNO_ISA),
+                             kLanes,
+                             NetworkWorker::scratch_size,
+                             NetworkWorker::run,
+                             product,
+                             sparse,
+                             sum,
+                             peak};
 
 }  // namespace mno::cpu::MNO_ISA

@@ -10,17 +10,28 @@ namespace mno::cpu {
 constexpr int kTile = 64;
 // The widest vector. Tiles are padded to this many rows, and splits to this many points.
 constexpr int kMostLanes = 16;
-// A Product is cut into pieces of this many rows and kTile columns. Packing a panel of the right
-// operand costs as much as multiplying it by about four rows.
+// A Product is cut into pieces of this many rows and up to kTile columns. Packing a panel of the
+// right operand costs as much as multiplying it by about four rows.
 constexpr int kProductRows = 48;
+
+// A product's pieces lie end to end, each as long as it has widest vectors in a row.
+MNO_INLINE Index length_of(const Product& p) {
+  return p.outer * p.inner * ceil_div(p.rows, kProductRows) * ceil_div(p.columns, kMostLanes);
+}
+
+// A sparse tile has this many vectors of runs, so that decoding a non-zero serves four loads or
+// more.
+MNO_INLINE constexpr int sparse_sets(Index run) { return run == 1 ? 4 : 1; }
 
 struct Kernels {
   const char* name;
+  int lanes;
   Index (*network_scratch)(const Network& net);
   void (*network)(const Job& job, Index worker, float* scratch);
-  void (*product)(const Product& product, Index first_piece, Index last_piece);
-  // `scratch` has kTile floats for each index of each axis, and one for each non-zero.
-  void (*sparse)(const SparseSum& sum, Index first_sample, Index last_sample, float* scratch);
+  // Does the pieces that start in this stretch of the product's length.
+  void (*product)(const Product& product, Index begin, Index end);
+  // `scratch` has a tile of l and of its gradient, of b and of z, and a float for each non-zero.
+  void (*sparse)(const SparseSum& sum, Index first_run, Index last_run, float* scratch);
   void (*sum)(const Sum& sum, Index first_row, Index last_row);
   // Runs `rounds` of independent multiply-adds, and returns the number of operations.
   double (*peak)(Index rounds);

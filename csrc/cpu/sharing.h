@@ -21,7 +21,7 @@ inline double work_of(const Product& p) {
   return 1.0 * p.outer * p.inner * (p.rows + 4) * round_up(p.columns, kMostLanes) * p.depth;
 }
 
-// The pieces of all the products lie along a line, each as long as its work, and every worker
+// The products lie along a line, each as long as its work, and every worker
 // takes an equal stretch.
 inline void multiply(const std::vector<Product>& products, Index threads) {
   double work = 0;
@@ -30,11 +30,9 @@ inline void multiply(const std::vector<Product>& products, Index threads) {
   parallel(workers, [&](Index worker) {
     double before = 0;
     for (const Product& p : products) {
-      const Index pieces =
-          p.outer * p.inner * ceil_div(p.rows, kProductRows) * ceil_div(p.columns, kTile);
       const auto start = [&](Index i) {
         const double fraction = i < workers ? (work * i / workers - before) / work_of(p) : 1;
-        return static_cast<Index>(greater(0.0, lesser(fraction, 1.0)) * pieces + 0.5);
+        return static_cast<Index>(greater(0.0, lesser(fraction, 1.0)) * length_of(p) + 0.5);
       };
       kernels().product(p, start(worker), start(worker + 1));
       before += work_of(p);

@@ -1,121 +1,206 @@
-// The sparse triple sum and its gradients. Samples lie across the lanes and the non-zeros are
-// streamed, in the order of the axis that a pass keeps, so every sum is a gather.
+// The sparse triple sum and its gradients. The non-zeros are streamed past a tile of samples.
+//
+// Each lane holds a run: up to kRun inputs of one task, one in each of kRun vectors. They share
+// the product of a non-zero with l, so each vector costs one load and one multiply-add, and their
+// part of l's gradient adds up without leaving the lane.
 #pragma once
 
 #include "tile.h"
 
 namespace mno::cpu::MNO_ISA {
 
-// The samples that the sparse kernel takes at a time. Its reads are random, so fewer would keep
-// more of the factors in L1, but would pay more often to decode each non-zero.
-constexpr int kSparseVectors = 4, kSparseTile = kSparseVectors * kLanes;
+template <int kRun>
+class SparseWorker {
+ public:
+  SparseWorker(const SparseSum& sum, float* scratch)
+      : s_(sum),
+        l_(scratch),
+        dl_(l_ + Index{sum.axes[0].rank} * kRuns),
+        b_(dl_ + Index{sum.axes[0].rank} * kRuns),
+        dz_(b_ + Index{sum.axes[1].rank} * kRuns * kRun),
+        sorted_(dz_ + Index{sum.axes[2].rank} * kRuns * kRun) {}
 
-// For each index i of `axis`, out[i] = the sum over its non-zeros of value * first * second, with a
-// tile of samples across the lanes. `own` is the factor on this axis, for the values' gradient,
-// which is kept in the order of this axis. With kScalarFirst, `first` has one float for each
-// vector.
-template <bool kValueGradient, bool kScalarFirst>
-void gather(const SparseSum& sum, const SparseAxis plan, const float* first, const float* second,
-            const float* own, float* out, int count, float* value_gradient) {
-  const Index pitch = sum.samples();
-  const float* values = sum.values;
-  Vector dots[kLanes] = {};
-  Index e = 0;
-  const auto add_dots = [&](Index start, int lanes) {
-    store(value_gradient + start, load(value_gradient + start, lanes) + lane_sums(dots), lanes);
-  };
-  for (Index i = 0; i < plan.rank; ++i, out += pitch) {
-    Vector total[kSparseVectors] = {}, weight[kSparseVectors];
-    MNO_UNROLL for (int v = 0; v < kSparseVectors; ++v) {
-      __builtin_prefetch(out + v * kLanes, 1);
-      weight[v] = kValueGradient ? load(own + i * kSparseTile + v * kLanes) : Vector{};
-    }
-    for (const Index end = plan.begin(i + 1); e < end; ++e) {
-      const SparseAxis::Entry entry = plan.entry(e);
-      const float* a = first + Index{entry.first} * (kScalarFirst ? kSparseVectors : kSparseTile);
-      const float* b = second + Index{entry.second} * kSparseTile;
-      const float value = values ? values[entry.value] : 1.0f;
-      Vector dot{};
-      MNO_UNROLL for (int v = 0; v < kSparseVectors; ++v) {
-        const Vector pair =
-            (kScalarFirst ? splat(a[v]) : load(a + v * kLanes)) * load(b + v * kLanes);
-        total[v] += value * pair;
-        dot += pair * weight[v];
+  void run(Index begin, Index end) {
+    const SparseAxis* axes = s_.axes;
+    const Index values = s_.value_gradient ? axes[1].count : 0;
+    for (Index e = 0; e < values; ++e) sorted_[e] = s_.value_gradient[e] = 0;
+    for (Index first = begin; first < end; first += kRuns) {
+      place(first, end);
+      load_tile<1>(s_.left, axes[0].rank, s_.groups * s_.tasks, task_, l_);
+      load_tile<kRun>(s_.right, axes[1].rank, s_.groups * s_.inputs, input_, b_);
+      if (s_.z) {
+        forward();
+        continue;
       }
-      if constexpr (kValueGradient) {
-        dots[e % kLanes] = dot;
-        if (e % kLanes == kLanes - 1) add_dots(e + 1 - kLanes, kLanes);
-      }
-    }
-    MNO_UNROLL for (int v = 0; v < kSparseVectors; ++v) {
-      if (v * kLanes < count) store(out + v * kLanes, total[v], lesser(count - v * kLanes, kLanes));
-    }
-  }
-  if (kValueGradient && e % kLanes) add_dots(e - e % kLanes, e % kLanes);
-}
-
-// tile[i][j] = features[i][row(j)], and zero past `count`.
-template <class Row>
-void load_factor(const float* features, Index rank, Index pitch, int count, float* tile, Row row) {
-  for (int j = 0; j < kSparseTile; j += kLanes) {
-    const int lanes = greater(lesser(count - j, kLanes), 0);
-    Index rows[kLanes] = {};
-    bool adjacent = lanes == kLanes, equal = adjacent;
-    for (int lane = 0; lane < lanes; ++lane) {
-      rows[lane] = row(j + lane);
-      adjacent = adjacent && rows[lane] == rows[0] + lane;
-      equal = equal && rows[lane] == rows[0];
-    }
-    for (Index i = 0; i < rank; ++i) {
-      const float* from = features + i * pitch;
-      float* to = tile + i * kSparseTile + j;
-      store(to, adjacent ? load(from + rows[0]) : equal ? splat(from[rows[0]]) : Vector{});
-      for (int lane = 0; !adjacent && !equal && lane < lanes; ++lane) to[lane] = from[rows[lane]];
-    }
-  }
-}
-
-// kTaskPerVector: the samples of each vector share their task. Then l is small enough to stay in
-// L1.
-template <bool kTaskPerVector>
-void sparse_tiles(const SparseSum& s, Index begin, Index end, float* scratch) {
-  const SparseAxis* axes = s.axes;
-  float *l = scratch, *b = l + Index{axes[0].rank} * kSparseTile;
-  float* dz = b + Index{axes[1].rank} * kSparseTile;
-  float* sorted = dz + Index{axes[2].rank} * kSparseTile;
-  const Index values = s.value_gradient ? axes[1].count : 0;
-  for (Index e = 0; e < values; ++e) sorted[e] = s.value_gradient[e] = 0;
-  for (Index first = begin; first < end; first += kSparseTile) {
-    const int count = lesser<Index>(end - first, kSparseTile);
-    if constexpr (kTaskPerVector) {
-      for (int v = 0; v < kSparseVectors; ++v) {
-        const float* task = s.left + s.task_of(lesser(first + v * kLanes, end - 1));
-        for (Index p = 0; p < axes[0].rank; ++p) {
-          l[p * kSparseVectors + v] = task[p * s.groups * s.tasks];
+      load_tile<kRun>(s_.z_gradient, axes[2].rank, s_.samples(), sample_, dz_);
+      for (Index at = 0; at < Index{axes[0].rank} * kRuns; at += kLanes) store(dl_ + at, Vector{});
+      backward();
+      for (Index p = 0; p < axes[0].rank; ++p) {
+        for (int j = 0; j < count_; j += kLanes) {
+          store(s_.left_gradient + p * s_.runs() + first + j, load(dl_ + p * kRuns + j),
+                lesser(count_ - j, kLanes));
         }
       }
-    } else {
-      load_factor(s.left, axes[0].rank, s.groups * s.tasks, count, l,
-                  [&](int j) { return s.task_of(first + j); });
     }
-    load_factor(s.right, axes[1].rank, s.groups * s.inputs, count, b,
-                [&](int j) { return s.input_of(first + j); });
-    if (s.z) {
-      gather<false, kTaskPerVector>(s, axes[2], l, b, nullptr, s.z + first, count, nullptr);
-      continue;
-    }
-    load_factor(s.z_gradient, axes[2].rank, s.samples(), count, dz,
-                [&](int j) { return first + j; });
-    gather<false, false>(s, axes[0], b, dz, nullptr, s.left_gradient + first, count, nullptr);
-    (values ? gather<true, kTaskPerVector>
-            : gather<false, kTaskPerVector>)(s, axes[1], l, dz, b, s.right_gradient + first, count,
-                                             sorted);
+    for (Index e = 0; e < values; ++e) s_.value_gradient[axes[1].entry(e).value] = sorted_[e];
   }
-  for (Index e = 0; e < values; ++e) s.value_gradient[axes[1].entry(e).value] = sorted[e];
-}
 
-inline void sparse(const SparseSum& s, Index begin, Index end, float* scratch) {
-  (s.inputs % kLanes ? sparse_tiles<false> : sparse_tiles<true>)(s, begin, end, scratch);
+ private:
+  static constexpr int kSets = sparse_sets(kRun), kRuns = kSets * kLanes;
+  static constexpr int kRowsAhead = 4;
+
+  // Where each run starts in a row of some array.
+  struct Starts {
+    Index at[kRuns];
+    bool adjacent;
+  };
+
+  void place(Index first, Index end) {
+    const Index per_task = ceil_div(s_.inputs, kRun);
+    count_ = lesser<Index>(end - first, kRuns);
+    for (int j = 0; j < kRuns; ++j) {
+      const Index run = first + lesser(j, count_ - 1), input = run % per_task * kRun;
+      task_.at[j] = run / per_task;
+      sample_.at[j] = task_.at[j] * s_.inputs + input;
+      input_.at[j] = s_.input_of(sample_.at[j]);
+      lengths_[j] = j < count_ ? lesser<Index>(s_.inputs - input, kRun) : 0;
+    }
+    Starts* all[] = {&task_, &sample_, &input_};
+    for (Starts* starts : all) {
+      starts->adjacent = count_ == kRuns;
+      for (int j = 0; j < kRuns; ++j) starts->adjacent &= starts->at[j] == starts->at[0] + j;
+    }
+  }
+
+  // tile[row][set][i][lane] is entry i of a run in that row of `from`, or zero past the run's end.
+  template <int kLength>
+  void load_tile(const float* from, Index rank, Index pitch, const Starts& starts, float* tile) {
+    for (Index row = 0; row < rank; ++row, from += pitch) {
+      for (int j = 0; j < kRuns; j += kLanes) {
+        if constexpr (kLength == 1) {
+          __builtin_prefetch(from + kRowsAhead * pitch + starts.at[j]);
+          if (starts.adjacent) {
+            store(tile, load(from + starts.at[j]));
+          } else {
+            for (int i = 0; i < kLanes; ++i) tile[i] = j + i < count_ ? from[starts.at[j + i]] : 0;
+          }
+          tile += kLanes;
+          continue;
+        }
+        MNO_UNROLL for (int done = 0; done < kLength; done += kLanes) {
+          Vector square[kLanes];
+          MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+            const int length = lesser(lengths_[j + i] - done, kLanes);
+            __builtin_prefetch(from + kRowsAhead * pitch + starts.at[j + i]);
+            square[i] = length > 0 ? load(from + starts.at[j + i] + done, length) : Vector{};
+          }
+          transpose(square);
+          MNO_UNROLL for (int i = 0; i < lesser(kLength, kLanes); ++i, tile += kLanes) {
+            store(tile, square[i]);
+          }
+        }
+      }
+    }
+  }
+
+  // Writes one row of z or of b's gradient.
+  MNO_INLINE void store_row(const Vector (&sums)[kSets][kRun], float* row) const {
+    const float* ahead = row + s_.samples();
+    MNO_UNROLL for (int set = 0; set < kSets; ++set) {
+      const int j = set * kLanes;
+      if constexpr (kRun == 1) {
+        __builtin_prefetch(ahead + sample_.at[j], 1);
+        if (j < count_) store(row + sample_.at[j], sums[set][0], lesser(count_ - j, kLanes));
+        continue;
+      }
+      MNO_UNROLL for (int done = 0; done < kRun; done += kLanes) {
+        Vector square[kLanes] = {};
+        MNO_UNROLL for (int i = 0; i < lesser(kRun, kLanes); ++i) square[i] = sums[set][done + i];
+        transpose(square);
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+          const int length = lesser(lengths_[j + i] - done, kLanes);
+          __builtin_prefetch(ahead + sample_.at[j + i], 1);
+          if (length > 0) store(row + sample_.at[j + i] + done, square[i], length);
+        }
+      }
+    }
+  }
+
+  // In the order of z's axis.
+  void forward() {
+    const SparseAxis plan = s_.axes[2];
+    const float *values = s_.values, *l = l_, *b = b_;
+    Index e = 0;
+    for (Index n = 0; n < plan.rank; ++n) {
+      Vector z[kSets][kRun] = {};
+      for (const Index end = plan.begin(n + 1); e < end; ++e) {
+        const SparseAxis::Entry entry = plan.entry(e);
+        const float value = values ? values[entry.value] : 1.0f;
+        const float* right = b + Index{entry.second} * kRuns * kRun;
+        MNO_UNROLL for (int set = 0; set < kSets; ++set) {
+          const Vector weight = value * load(l + Index{entry.first} * kRuns + set * kLanes);
+          MNO_UNROLL for (int i = 0; i < kRun; ++i) {
+            z[set][i] += weight * load(right + (set * kRun + i) * kLanes);
+          }
+        }
+      }
+      store_row(z, s_.z + n * s_.samples());
+    }
+  }
+
+  // In the order of b's axis. One read of z's gradient serves all three gradients; that of the
+  // values is kept in this order too.
+  void backward() {
+    const SparseAxis plan = s_.axes[1];
+    const float *values = s_.values, *l = l_, *dz = dz_;
+    float *dl = dl_, *sorted = sorted_;
+    Vector dots[kLanes] = {};
+    const auto add_dots = [&](Index start, int lanes) __attribute__((always_inline)) {
+      store(sorted + start, load(sorted + start, lanes) + lane_sums(dots), lanes);
+    };
+    Index e = 0;
+    for (Index h = 0; h < plan.rank; ++h) {
+      Vector b[kSets][kRun], db[kSets][kRun] = {};
+      MNO_UNROLL for (int i = 0; i < kSets * kRun; ++i) {
+        b[i / kRun][i % kRun] = load(b_ + h * kRuns * kRun + i * kLanes);
+      }
+      for (const Index end = plan.begin(h + 1); e < end; ++e) {
+        const SparseAxis::Entry entry = plan.entry(e);
+        const float value = values ? values[entry.value] : 1.0f;
+        const float* gradient = dz + Index{entry.second} * kRuns * kRun;
+        Vector dot{};
+        MNO_UNROLL for (int set = 0; set < kSets; ++set) {
+          const Index at = Index{entry.first} * kRuns + set * kLanes;
+          const Vector left = load(l + at), weight = value * left;
+          Vector of_weight{};
+          MNO_UNROLL for (int i = 0; i < kRun; ++i) {
+            const Vector g = load(gradient + (set * kRun + i) * kLanes);
+            db[set][i] += weight * g;
+            of_weight += b[set][i] * g;
+          }
+          store(dl + at, load(dl + at) + value * of_weight);
+          dot += left * of_weight;
+        }
+        if (!values) continue;
+        dots[e & (kLanes - 1)] = dot;
+        if ((e + 1) % kLanes == 0) add_dots(e + 1 - kLanes, kLanes);
+      }
+      store_row(db, s_.right_gradient + h * s_.samples());
+    }
+    if (values && e % kLanes) add_dots(e - e % kLanes, e % kLanes);
+  }
+
+  const SparseSum& s_;
+  float *l_, *dl_, *b_, *dz_, *sorted_;
+  int count_ = 0;  // the tile's runs
+  int lengths_[kRuns];
+  Starts task_, sample_, input_;
+};
+
+inline void sparse(const SparseSum& s, Index first_run, Index last_run, float* scratch) {
+  if (s.run == 1) SparseWorker<1>(s, scratch).run(first_run, last_run);
+  if (s.run == 4) SparseWorker<4>(s, scratch).run(first_run, last_run);
+  if (s.run == 8) SparseWorker<8>(s, scratch).run(first_run, last_run);
 }
 
 }  // namespace mno::cpu::MNO_ISA

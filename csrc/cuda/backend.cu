@@ -66,6 +66,8 @@ void run(const std::vector<Sum>& sums, Context& context) {
   }
 }
 
+Index sparse_run(const SparseSum&, Context&) { return 1; }
+
 void run(const SparseSum& sum, Context& context) {
   const Gpu gpu(context.device);
   const Index tiles = ceil_div(sum.samples(), kSparseTile), count = sum.axes[0].count;
