@@ -18,7 +18,7 @@ import mno_ext as mno
 from mno_ext.ops import choice, libraries
 
 DEFAULTS = {
-    "cpu": ["scattered", "small", "grid", "sparse", "scattered-gelu", "grid-gelu", "awkward"],
+    "cpu": [name for name in WORKLOADS if name != "large"],
     "cuda": ["large", "scattered", "small", "grid", "sparse"],
 }
 OURS = "mno-ext"

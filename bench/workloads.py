@@ -24,6 +24,7 @@ class Workload:
     activation: str = "relu"
     depth: int = 3
     u_dim: int = U_DIM
+    all_live: bool = False  # no ReLU unit of the trunk is zero, so the kernels leave out no work
 
     def model(self, device: str) -> mno.SeparableMNO:
         torch.manual_seed(0)
@@ -37,6 +38,9 @@ class Workload:
             self.activation,
             clip=CLIP,
         )
+        for layer in model.trunk.layers[:-1] if self.all_live else ():
+            layer.weight.data.abs_().div_(self.width**0.5)
+            layer.bias.data.abs_()
         return (model if self.density is None else model.pruned(self.density)).to(device)
 
     def data(self, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -86,6 +90,7 @@ WORKLOADS = {
     "small": Workload(16, 8, 128, False, (32, 64, 64), 64),
     "grid": _GRID,
     "sparse": Workload(256, 16, 64, True, (256, 256, 256), 64, density=0.001),
+    "scattered-live": replace(_SCATTERED, all_live=True),
     "scattered-gelu": replace(_SCATTERED, activation="gelu"),
     "grid-gelu": replace(_GRID, activation="gelu"),
     "awkward": Workload(32, 11, 777, False, (31, 61, 67), 96),

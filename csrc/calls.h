@@ -170,19 +170,22 @@ struct SparseAxis {
   }
 };
 
-// z_l = sum_pk theta_pkl l_p b_k for each of the S = G T I samples, or its gradients.
+// z_l = sum_pk theta_pkl l_p b_k and the coefficients z head, for each of the S = G T I samples; or
+// the gradients of l, b and theta.
 struct SparseSum {
   Index groups, tasks, inputs;
   SparseAxis axes[3];
   const float* values;  // null for ones
   const float* left;    // l (P, G T)
   const float* right;   // b (H, G I)
+  const float* head;    // (N, K)
+  Index size;           // K
+  float* coefficients;  // (S, K); in the backward pass, their gradient
   float* z;             // (N, S); null for the backward pass
 
-  const float* z_gradient;  // (N, S)
-  float* left_gradient;     // (P, runs), for each run
-  float* right_gradient;    // (H, S), for each sample
-  float* value_gradient;    // null with the values
+  float* left_gradient;   // (P, runs), for each run
+  float* right_gradient;  // (H, S), for each sample
+  float* value_gradient;  // null with the values
 
   Index run;  // each task's inputs are taken in runs of this many
 

@@ -18,9 +18,14 @@ void multiply(const std::vector<Product>& products, Context& context) {
 
 Index samples(const SampleStage& s) { return s.groups * s.tasks * s.inputs; }
 
-// z or its gradient as (S, N).
-Out by_sample(const SampleStage& s, float* z) {
-  return s.sparse ? Out{z, 1, samples(s)} : Out{z, s.rank, 1};
+Product head_gradient(const SampleStage& s) {
+  const In z = s.sparse ? In{s.z, samples(s), 1} : In{s.z, 1, s.rank};
+  return {s.rank,
+          s.size,
+          samples(s),
+          z,
+          In{s.coefficients, s.size, 1},
+          Out{s.head_gradient, s.size, 1}};
 }
 
 void run_branches(const SampleStage& stage, bool backward, Context& context) {
@@ -39,8 +44,9 @@ void run_branches(const SampleStage& stage, bool backward, Context& context) {
 }
 
 SparseSum sparse_sum(const SampleStage& s, Context& context) {
-  SparseSum sum{s.groups, s.tasks,         s.inputs,        {s.axes[0], s.axes[1], s.axes[2]},
-                s.theta,  s.left.features, s.right.features};
+  SparseSum sum{s.groups, s.tasks,         s.inputs,         {s.axes[0], s.axes[1], s.axes[2]},
+                s.theta,  s.left.features, s.right.features, s.head,
+                s.size,   s.coefficients};
   sum.run = backend::sparse_run(sum, context);
   return sum;
 }
@@ -96,10 +102,18 @@ void dense_forward(const SampleStage& s, Context& context) {
                slab.groups, slab.tasks}},
              context);
   });
+  multiply({{samples(s), s.size, s.rank, In{s.z, s.rank, 1}, In{s.head, s.size, 1},
+             Out{s.coefficients, s.size, 1}}},
+           context);
 }
 
 // m is made again rather than kept: it is H times the size of z when each task has one input.
-void dense_backward(const SampleStage& s, float* dz, float* db, Context& context) {
+void dense_backward(const SampleStage& s, float* db, Context& context) {
+  float* dz = context.allocate(samples(s) * s.rank);
+  multiply({{samples(s), s.rank, s.size, In{s.coefficients, s.size, 1}, In{s.head, 1, s.size},
+             Out{dz, s.rank, 1}},
+            head_gradient(s)},
+           context);
   float* dm = slab_room(s, context);
   const Index p = s.left.rank, h = s.right.rank;
   for_each_slab(s, context, [&](const Slab& slab) {
@@ -130,20 +144,10 @@ void sample_forward(const SampleStage& s, Context& context) {
   } else {
     dense_forward(s, context);
   }
-  multiply({{samples(s), s.size, s.rank, readable(by_sample(s, s.z)), In{s.head, s.size, 1},
-             Out{s.coefficients, s.size, 1}}},
-           context);
 }
 
 void sample_backward(const SampleStage& s, Context& context) {
   const Index count = samples(s), p = s.left.rank, h = s.right.rank;
-  const In dc{s.coefficients, s.size, 1}, head{s.head, s.size, 1};
-  float* dz = context.allocate(count * s.rank);
-  multiply({s.sparse ? Product{s.rank, count, s.size, head, dc.transposed(), Out{dz, count, 1}}
-                     : Product{count, s.rank, s.size, dc, head.transposed(), by_sample(s, dz)},
-            {s.rank, s.size, count, readable(by_sample(s, s.z)).transposed(), dc,
-             Out{s.head_gradient, s.size, 1}}},
-           context);
 
   // Feature gradients are found for each sample, then added over the samples that share a row.
   std::vector<Sum> sums;
@@ -154,8 +158,8 @@ void sample_backward(const SampleStage& s, Context& context) {
                     s.tasks * s.inputs, s.inputs});
   }
   if (s.sparse) {
+    multiply({head_gradient(s)}, context);
     SparseSum sum = sparse_sum(s, context);
-    sum.z_gradient = dz;
     sum.left_gradient = s.left.feature_gradient;
     sum.right_gradient = db;
     sum.value_gradient = s.theta_gradient;
@@ -166,7 +170,7 @@ void sample_backward(const SampleStage& s, Context& context) {
     }
     backend::run(sum, context);
   } else {
-    dense_backward(s, dz, db, context);
+    dense_backward(s, db, context);
   }
   if (!sums.empty()) backend::run(sums, context);
   run_branches(s, true, context);

@@ -99,10 +99,10 @@ void run(const SparseSum& sum, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
   const Index runs = runs_per_tile(sum), tiles = ceil_div(sum.runs(), runs);
   const Index count = sum.axes[0].count;
-  const Index workers =
-      lesser(tiles, workers_for(kWorkPerLoad * count * sum.samples(), context.threads));
-  const Index rows =
-      2 * Index{sum.axes[0].rank} + sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank);
+  const double work = (kWorkPerLoad * count + 1.0 * sum.size * sum.axes[2].rank) * sum.samples();
+  const Index workers = lesser(tiles, workers_for(work, context.threads));
+  const Index rows = 2 * Index{sum.axes[0].rank} +
+                     sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank + sum.size);
   const Index size = round_up(rows * runs + count, kTile);
   float* scratch = context.allocate(workers * size);
   float* parts = sum.value_gradient ? context.allocate(workers * count) : nullptr;

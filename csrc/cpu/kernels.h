@@ -30,7 +30,8 @@ struct Kernels {
   void (*network)(const Job& job, Index worker, float* scratch);
   // Does the pieces that start in this stretch of the product's length.
   void (*product)(const Product& product, Index begin, Index end);
-  // `scratch` has a tile of l and of its gradient, of b and of z, and a float for each non-zero.
+  // `scratch` has tiles of l, its gradient, b, z and the coefficients, then a float for each
+  // non-zero.
   void (*sparse)(const SparseSum& sum, Index first_run, Index last_run, float* scratch);
   void (*sum)(const Sum& sum, Index first_row, Index last_row);
   // Runs `rounds` of independent multiply-adds, and returns the number of operations.

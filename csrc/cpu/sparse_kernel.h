@@ -1,4 +1,5 @@
-// The sparse triple sum and its gradients. The non-zeros are streamed past a tile of samples.
+// The sparse triple sum, the head, and their gradients. The non-zeros are streamed past a tile of
+// samples.
 //
 // Each lane holds a run: up to kRun inputs of one task, one in each of kRun vectors. They share
 // the product of a non-zero with l, so each vector costs one load and one multiply-add, and their
@@ -17,8 +18,9 @@ class SparseWorker {
         l_(scratch),
         dl_(l_ + Index{sum.axes[0].rank} * kRuns),
         b_(dl_ + Index{sum.axes[0].rank} * kRuns),
-        dz_(b_ + Index{sum.axes[1].rank} * kRuns * kRun),
-        sorted_(dz_ + Index{sum.axes[2].rank} * kRuns * kRun) {}
+        z_(b_ + Index{sum.axes[1].rank} * kSamples),
+        coefficients_(z_ + Index{sum.axes[2].rank} * kSamples),
+        sorted_(coefficients_ + sum.size * kSamples) {}
 
   void run(Index begin, Index end) {
     const SparseAxis* axes = s_.axes;
@@ -29,10 +31,16 @@ class SparseWorker {
       load_tile<1>(s_.left, axes[0].rank, s_.groups * s_.tasks, task_, l_);
       load_tile<kRun>(s_.right, axes[1].rank, s_.groups * s_.inputs, input_, b_);
       if (s_.z) {
+        const int columns = round_up(count_, kLanes) * kRun;
         forward();
+        multiply({s_.size, axes[2].rank, columns, s_.head, 1, s_.size, z_, kSamples, coefficients_,
+                  kSamples});
+        move_coefficients<true>(columns);
         continue;
       }
-      load_tile<kRun>(s_.z_gradient, axes[2].rank, s_.samples(), sample_, dz_);
+      move_coefficients<false>(kSamples);
+      multiply({axes[2].rank, s_.size, kSamples, s_.head, s_.size, 1, coefficients_, kSamples, z_,
+                kSamples});
       for (Index at = 0; at < Index{axes[0].rank} * kRuns; at += kLanes) store(dl_ + at, Vector{});
       backward();
       for (Index p = 0; p < axes[0].rank; ++p) {
@@ -46,7 +54,7 @@ class SparseWorker {
   }
 
  private:
-  static constexpr int kSets = sparse_sets(kRun), kRuns = kSets * kLanes;
+  static constexpr int kSets = sparse_sets(kRun), kRuns = kSets * kLanes, kSamples = kRuns * kRun;
   static constexpr int kRowsAhead = 4;
 
   // Where each run starts in a row of some array.
@@ -103,6 +111,31 @@ class SparseWorker {
     }
   }
 
+  // Transposes between their tile and their rows, which are samples.
+  template <bool kOut>
+  void move_coefficients(int columns) {
+    for (int column = 0; column < columns; column += kLanes) {
+      const int j = column / (kRun * kLanes) * kLanes, input = column / kLanes % kRun;
+      for (Index k = 0; k < s_.size; k += kLanes) {
+        const int count = lesser<Index>(s_.size - k, kLanes);
+        float* tile = coefficients_ + k * kSamples + column;
+        const auto row = [&](int i) {
+          return s_.coefficients + (sample_.at[j + i] + input) * s_.size + k;
+        };
+        Vector square[kLanes] = {};
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (kOut && i < count) square[i] = load(tile + i * kSamples);
+          if (!kOut && input < lengths_[j + i]) square[i] = load(row(i), count);
+        }
+        transpose(square);
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (kOut && input < lengths_[j + i]) store(row(i), square[i], count);
+          if (!kOut && i < count) store(tile + i * kSamples, square[i]);
+        }
+      }
+    }
+  }
+
   // Writes one row of z or of b's gradient.
   MNO_INLINE void store_row(const Vector (&sums)[kSets][kRun], float* row) const {
     const float* ahead = row + s_.samples();
@@ -136,13 +169,16 @@ class SparseWorker {
       for (const Index end = plan.begin(n + 1); e < end; ++e) {
         const SparseAxis::Entry entry = plan.entry(e);
         const float value = values ? values[entry.value] : 1.0f;
-        const float* right = b + Index{entry.second} * kRuns * kRun;
+        const float* right = b + Index{entry.second} * kSamples;
         MNO_UNROLL for (int set = 0; set < kSets; ++set) {
           const Vector weight = value * load(l + Index{entry.first} * kRuns + set * kLanes);
           MNO_UNROLL for (int i = 0; i < kRun; ++i) {
             z[set][i] += weight * load(right + (set * kRun + i) * kLanes);
           }
         }
+      }
+      MNO_UNROLL for (int i = 0; i < kSets * kRun; ++i) {
+        store(z_ + n * kSamples + i * kLanes, z[i / kRun][i % kRun]);
       }
       store_row(z, s_.z + n * s_.samples());
     }
@@ -152,7 +188,7 @@ class SparseWorker {
   // values is kept in this order too.
   void backward() {
     const SparseAxis plan = s_.axes[1];
-    const float *values = s_.values, *l = l_, *dz = dz_;
+    const float *values = s_.values, *l = l_, *dz = z_;
     float *dl = dl_, *sorted = sorted_;
     Vector dots[kLanes] = {};
     const auto add_dots = [&](Index start, int lanes) __attribute__((always_inline)) {
@@ -162,19 +198,19 @@ class SparseWorker {
     for (Index h = 0; h < plan.rank; ++h) {
       Vector b[kSets][kRun], db[kSets][kRun] = {};
       MNO_UNROLL for (int i = 0; i < kSets * kRun; ++i) {
-        b[i / kRun][i % kRun] = load(b_ + h * kRuns * kRun + i * kLanes);
+        b[i / kRun][i % kRun] = load(b_ + h * kSamples + i * kLanes);
       }
       for (const Index end = plan.begin(h + 1); e < end; ++e) {
         const SparseAxis::Entry entry = plan.entry(e);
         const float value = values ? values[entry.value] : 1.0f;
-        const float* gradient = dz + Index{entry.second} * kRuns * kRun;
+        const float* gradient = dz + Index{entry.second} * kSamples;
         Vector dot{};
         MNO_UNROLL for (int set = 0; set < kSets; ++set) {
           const Index at = Index{entry.first} * kRuns + set * kLanes;
           const Vector left = load(l + at), weight = value * left;
           Vector of_weight{};
           MNO_UNROLL for (int i = 0; i < kRun; ++i) {
-            const Vector g = load(gradient + (set * kRun + i) * kLanes);
+            const Vector g = load_once(gradient + (set * kRun + i) * kLanes);
             db[set][i] += weight * g;
             of_weight += b[set][i] * g;
           }
@@ -191,7 +227,9 @@ class SparseWorker {
   }
 
   const SparseSum& s_;
-  float *l_, *dl_, *b_, *dz_, *sorted_;
+  float *l_, *dl_, *b_;
+  float *z_, *coefficients_;  // or their gradients
+  float* sorted_;
   int count_ = 0;  // the tile's runs
   int lengths_[kRuns];
   Starts task_, sample_, input_;

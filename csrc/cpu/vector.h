@@ -36,6 +36,15 @@ MNO_INLINE Vector splat(float value) { return value - Vector{}; }
 MNO_INLINE Vector load(const float* from) { return *reinterpret_cast<const Unaligned*>(from); }
 MNO_INLINE void store(float* to, Vector value) { *reinterpret_cast<Unaligned*>(to) = value; }
 
+// For a value with several uses, each of which GCC would otherwise load again.
+MNO_INLINE Vector load_once(const float* from) {
+  Vector value = load(from);
+#if defined(__AVX2__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 MNO_INLINE Vector lane_numbers() {
   Vector numbers{};
   MNO_UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;

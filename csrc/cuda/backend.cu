@@ -78,10 +78,26 @@ void run(const SparseSum& sum, Context& context) {
   const Index sample_splits = lesser(tiles, lesser(wanted, most));
   const Index index_splits = lesser(ceil_div(rank, kSparseWarps), wanted / sample_splits);
   SparseParameters parameters{sum, static_cast<int>(sample_splits), static_cast<int>(index_splits)};
+  const Index samples = sum.samples(), size = sum.size, outputs = sum.axes[2].rank;
+  const Matrices<const float> head{sum.head, size, 1};
+  if (!sum.z) {
+    float* dz = context.allocate(outputs * samples);
+    parameters.z_gradient = dz;
+    run(
+        std::vector<Product>{
+            {outputs, samples, size, head, {sum.coefficients, 1, size}, {dz, samples, 1}}},
+        context);
+  }
   float*& parts = parameters.sum.value_gradient;
   if (parts && sample_splits > 1) parts = context.allocate(sample_splits * count);
   gpu.launch(sparse_kernel, (sum.z ? 1 : 2) * sample_splits * index_splits, kSparseThreads, 0,
              context.stream, parameters);
+  if (sum.z) {
+    run(
+        std::vector<Product>{
+            {samples, size, outputs, {sum.z, 1, samples}, head, {sum.coefficients, size, 1}}},
+        context);
+  }
   if (parts != sum.value_gradient) {
     run(std::vector<Sum>{{parts, sum.value_gradient, sample_splits, count, 1, count, 0, 0}},
         context);

@@ -16,6 +16,7 @@ constexpr int kSparseThreads = 384, kSparseWarps = kSparseThreads / kWarp;
 struct SparseParameters {
   SparseSum sum;
   int sample_splits, index_splits;
+  const float* z_gradient;  // (N, S)
 };
 
 // A factor (rank, pitch), at this lane's samples.
@@ -73,7 +74,7 @@ MNO_KERNEL(kSparseThreads, 2) void sparse_kernel(MNO_PARAMETERS SparseParameters
       const Index sample = lesser(tile * kSparseTile + s * kWarp + lane_index(), samples - 1);
       l.samples[s] = sum.left + sum.task_of(sample);
       b.samples[s] = sum.right + sum.input_of(sample);
-      dz.samples[s] = sum.z_gradient + sample;
+      dz.samples[s] = p.z_gradient + sample;
     }
     const SparseAxis& plan = sum.axes[axis];
     for (Index i = index_split * kSparseWarps + warp_index(); i < plan.rank;

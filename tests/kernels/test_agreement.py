@@ -100,10 +100,21 @@ def test_many_points_and_channels(machine):
     assert_matches(machine, model, sample(model, (2,), (2,), (2,), points=301))
 
 
-@pytest.mark.parametrize("inputs", [47, 48], ids=["ragged", "whole-vectors"])
-def test_many_sparse_samples(machine, inputs):
+@pytest.mark.parametrize(
+    ("alpha", "u"),
+    [
+        ((9, 1), (1, 47)),
+        ((150,), (150,)),
+        ((47, 1), (47, 3)),
+        ((47, 1), (1, 7)),
+        ((1, 1), (1, 380)),
+    ],
+    ids=["crossed", "paired", "runs-of-4", "runs-of-8", "one-task"],
+)
+def test_many_sparse_samples(machine, alpha, u):
+    """The CPU takes a task's inputs in runs of 1, 4 or 8."""
     model = make("separable-sparse", ranks=(13, 17, 19), depth=1)
-    assert_matches(machine, model, sample(model, (9, 1), (1, inputs), points=5))
+    assert_matches(machine, model, sample(model, alpha, u, points=5))
 
 
 def test_theta_larger_than_one_slab(machine):
