@@ -10,8 +10,7 @@ namespace mno::cpu {
 constexpr int kTile = 64;
 // The widest vector. Tiles are padded to this many rows, and splits to this many points.
 constexpr int kMostLanes = 16;
-// A Product is cut into pieces of this many rows and up to kTile columns. Packing a panel of the
-// right operand costs as much as multiplying it by about four rows.
+// A Product is cut into pieces of this many rows and up to kTile columns.
 constexpr int kProductRows = 48;
 
 // A product's pieces lie end to end, each as long as it has widest vectors in a row.

@@ -17,8 +17,12 @@ inline Index workers_for(double work, Index threads) {
 // Where worker `i` of `workers` starts among `count` pieces.
 inline Index share(Index count, Index i, Index workers) { return count * i / workers; }
 
+// Packing a panel of b costs as much as about four more rows, or twelve if it is transposed. A
+// single vector of columns waits on its sums, and takes nearly as long as two.
 inline double work_of(const Product& p) {
-  return 1.0 * p.outer * p.inner * (p.rows + 4) * round_up(p.columns, kMostLanes) * p.depth;
+  const Index rows = p.rows + (p.b.column_stride == 1 ? 4 : 12);
+  const Index columns = greater<Index>(round_up(p.columns, kMostLanes), 2 * kMostLanes);
+  return 1.0 * p.outer * p.inner * rows * columns * p.depth;
 }
 
 // The products lie along a line, each as long as its work, and every worker
