@@ -91,6 +91,7 @@ class NetworkWorker {
     if (net_.loss) net_.loss[worker] = squares_ / net_.outputs();
   }
 
+  const float* given() const { return net_.target ? net_.target : net_.upstream; }
   Index first_row() const { return item_.group * net_.rows(); }
   Index first_coordinate() const { return (item_.group * net_.points + point_) * net_.dim; }
 
@@ -110,10 +111,10 @@ class NetworkWorker {
     }
   }
 
-  void apply(const Linear<const float>& layer, Index rows, Subset inputs, const float* from,
-             float* to, Store store) const {
-    multiply({rows, inputs, padded_, layer.weight, layer.pitch, 1, from, kTile, to, kTile, store,
-              layer.bias, layer.bias_pitch});
+  TileProduct product(const Linear<const float>& layer, Index rows, Subset inputs,
+                      const float* from, float* to, Store store) const {
+    return {rows, inputs, padded_, layer.weight, layer.pitch,     1, from, kTile,
+            to,   kTile,  store,   layer.bias,   layer.bias_pitch};
   }
 
   void apply_transposed(const Linear<const float>& layer, Subset rows, Subset inputs,
@@ -140,7 +141,7 @@ class NetworkWorker {
   void forward(int l) {
     const Layer& layer = net_.layers[l];
     const Store store = net_.activation == Activation::kRelu ? Store::kRelu : Store::kSet;
-    apply(layer.values, layer.outputs, live(l - 1), hidden(l - 1), hidden(l), store);
+    multiply(product(layer.values, layer.outputs, live(l - 1), hidden(l - 1), hidden(l), store));
     if (skips_)
       counts_[l] = nonzero_rows(hidden(l), layer.outputs, padded_, lists_ + l * lists_pitch_);
     if (net_.activation == Activation::kGelu) activate_rows<Activation::kGelu>(l);
@@ -161,14 +162,15 @@ class NetworkWorker {
       const Index rows = lesser<Index>(item_.row_end - row, kTile), first = first_row() + row;
       const Index at = first * net_.points + point_;
       const Linear<const float> head = net_.head.values.from_row(first);
-      if (!bare_) {
-        apply(head, rows, live(last), hidden(last), head_, Store::kSet);
-        finish_rows(first, rows);
-      } else if (net_.y) {
-        multiply({rows, live(last), count_, head.weight, head.pitch, 1, hidden(last), kTile,
-                  net_.y + at, net_.points, Store::kSet, head.bias, head.bias_pitch});
-      } else {
+      if (bare_ && net_.backward) {
         pack(net_.upstream + at, net_.points, rows, count_, head_);
+      } else {
+        TileProduct raw = product(head, rows, live(last), hidden(last), head_, Store::kSet);
+        if (bare_) raw.c = net_.y + at, raw.c_pitch = net_.points, raw.columns = count_;
+        if (net_.channels == 1) raw.ahead = (net_.y ? net_.y : given()) + at;
+        raw.ahead_pitch = net_.points;
+        multiply(raw);
+        if (!bare_) finish_rows(first, rows);
       }
       if (!net_.backward) continue;
       weight_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, rows,
@@ -206,7 +208,6 @@ class NetworkWorker {
   void finish_rows(Index first, Index rows) {
     const Index channels = net_.channels;
     const float norm = 2.0 / net_.outputs();
-    const float* given = net_.target ? net_.target : net_.upstream;
     const Vector zero{};
     Vector squares{};
     Index sample = first / channels;
@@ -223,9 +224,8 @@ class NetworkWorker {
           write(net_.y + at, counts > zero ? y.value : zero, count);
           continue;
         }
-        // Rows are far apart, which defeats the hardware's prefetcher; ask for the next tile.
-        __builtin_prefetch(given + at + kTile * channels, 0, 2);
-        Vector gradient = read(given + at, count);
+        if (channels > 1) __builtin_prefetch(given() + at + kTile * channels, 0, 2);
+        Vector gradient = read(given() + at, count);
         if (net_.target) gradient = y.value - gradient;
         gradient = counts > zero ? gradient : zero;
         if (net_.target) {

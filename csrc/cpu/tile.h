@@ -43,11 +43,22 @@ struct TileProduct {
   const float* bias = nullptr;
   Index bias_pitch = 0;
   const float* gate = nullptr;  // laid out like c
+  // An array shaped like c that is about to be used. Rows that lie far apart defeat the hardware's
+  // prefetcher, so each block asks for its own, and its arithmetic hides the wait.
+  const float* ahead = nullptr;
+  Index ahead_pitch = 0;
 };
 
 // Without kListed, the product has no lists, and addresses are cheaper to find.
 template <int kRows, int kVectors, bool kListed>
 MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
+  if (p.ahead) {
+    MNO_UNROLL for (int r = 0; r < kRows; ++r) {
+      MNO_UNROLL for (int j = 0; j < kVectors * kLanes; j += kMostLanes) {
+        __builtin_prefetch(p.ahead + (first + r) * p.ahead_pitch + column + j, 0, 2);
+      }
+    }
+  }
   Vector sum[kRows][kVectors];
   Index rows[kRows];
   MNO_UNROLL for (int r = 0; r < kRows; ++r) {
