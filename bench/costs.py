@@ -1,13 +1,21 @@
 """Where a step's time goes: against points and density, and as shares of a default fit."""
 
-import cProfile
-import pstats
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from unittest import mock
 
+import torch
 from timing import compare, print_row
 from workloads import WORKLOADS, make_step
 
 import mno_ext as mno
+from mno_ext.data.batches import Batches
+from mno_ext.ops import libraries
+from mno_ext.training import fit_with_history, soap
+from mno_ext.training.loop import Trainer
 
 # These budgets get the medium and the large default model.
 FIT_SECONDS = 15, 50
@@ -31,25 +39,49 @@ def sparse_against_dense() -> None:
         str(density or "dense"): make_step(
             replace(base, density=density).model("cpu"), data, True, "auto"
         )
-        for density in (None, 0.03, 0.01, 0.003, 0.001)
+        for density in (None, 0.1, 0.03, 0.01, 0.003, 0.001)
     }
     print_row("Density on `sparse`", "Step, ms", header=True)
     for name, timing in compare(steps).items():
         print_row(name, timing)
 
 
+@contextmanager
+def timed(owner: object, name: str, part: str, seconds: dict[str, float]) -> Iterator[None]:
+    """Add the time of each call of `owner.name` to `part`. A profiler would slow Python down."""
+    function = getattr(owner, name)
+
+    def clocked(*arguments: object) -> object:
+        start = time.perf_counter()
+        result = function(*arguments)
+        seconds[part] += time.perf_counter() - start
+        return result
+
+    with mock.patch.object(owner, name, clocked):
+        yield
+
+
 def fit_shares() -> None:
     data = mno.problems.generate("conservation", tasks=100, inputs=25, seed=0)
-    print_row("Fit, s", "The two stages", "The optimiser's products", "The rest", header=True)
-    for seconds in FIT_SECONDS:
-        with cProfile.Profile() as profile:
-            mno.fit(data, seconds=seconds, progress=False)
-        found = pstats.Stats(profile).get_stats_profile()
-        kernels = {n: f.tottime for n, f in found.func_profiles.items() if "mno_ext._cpu" in n}
-        products = sum(time for name, time in kernels.items() if "matmul" in name)
-        stages = sum(kernels.values()) - products
-        parts = stages, products, found.total_tt - stages - products
-        print_row(seconds, *(f"{part / found.total_tt:.0%}" for part in parts))
+    library = libraries.library(torch.device("cpu"))
+    parts = {
+        "The two stages' kernels": (library, "samples", "samples_backward", "points"),
+        "The optimiser's kernel": (library, "soap"),
+        "New bases": (soap._Stack, "refresh_bases"),
+        "Batches": (Batches, "draw"),
+    }
+    print_row("Fit, s", "Step, ms", *parts, "The rest", header=True)
+    for budget in FIT_SECONDS:
+        seconds: dict[str, float] = defaultdict(float)
+        with ExitStack() as stack:
+            for part, (owner, *names) in parts.items():
+                for name in names:
+                    stack.enter_context(timed(owner, str(name), part, seconds))
+            stack.enter_context(timed(Trainer, "run", "loop", seconds))
+            _, history = fit_with_history(data, seconds=budget, progress=False)
+        shares = [seconds[part] / seconds["loop"] for part in parts]
+        step = f"{1e3 * seconds['loop'] / history.records[-1].step:.1f}"
+        print_row(budget, step, *(f"{share:.0%}" for share in [*shares, 1 - sum(shares)]))
 
 
 if __name__ == "__main__":

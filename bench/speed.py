@@ -66,8 +66,11 @@ def cpu_table(names: list[str]) -> None:
         ours, peak = times.pop(OURS), operations / times.pop("peak").median
         best = min(times, key=lambda form: times[form].median)
         rate = WORKLOADS[name].operations() / ours.median
-        ratio, share = times[best].median / ours.median, f"{rate / peak:.0%} of {peak / 1e9:.0f}"
-        print_row(name, ours, times[best], best, f"{ratio:.1f}x", f"{rate / 1e9:.0f}", share)
+        speed = f"{rate / 1e9:.0f}", f"{rate / peak:.0%} of {peak / 1e9:.0f}"
+        if WORKLOADS[name].activation == "relu" and not WORKLOADS[name].all_live:
+            speed = "-", "-"  # the count would include the work that the kernels leave out
+        ratio = f"{times[best].median / ours.median:.1f}x"
+        print_row(name, ours, times[best], best, ratio, *speed)
 
 
 def _megabytes(step: Step) -> float:
