@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../pointwise.h"
-#include "tile.h"
+#include "weight_gradient.h"
 
 namespace mno::cpu::MNO_ISA {
 
@@ -19,9 +19,8 @@ class NetworkWorker {
   }
 
  private:
-  // Up to this many rows or columns, a weight gradient is cheaper as dot products along the points
-  // than as a transpose and a product.
-  static constexpr int kNarrow = 4;
+  // With fewer tiles for a worker, sorting a gradient's columns saves less than undoing it costs.
+  static constexpr Index kTilesWorthSorting = 16;
 
   NetworkWorker(const Network& net, float* scratch) : net_(net), scratch_(scratch) {
     const int features = net.layers[0].inputs;
@@ -39,6 +38,8 @@ class NetworkWorker {
     hidden_ = take(stride_ * (net.backward ? net.depth : 2));
     if (!net.backward) return;
     slopes_ = take(keeps_slopes_ ? stride_ * net.depth : 0);
+    order_size_ = InputOrder::scratch_size(width);
+    orders_ = reinterpret_cast<int*>(take(order_size_ * net.depth));
     delta_ = take(stride_);
     transposed_ = take(round_up(width, kTile) * kTile);
     feature_gradient_ = take(net.x_gradient ? tile_size(features) : 0);
@@ -73,7 +74,11 @@ class NetworkWorker {
     for (const Layer* layer = net_.layers + 1; layer < net_.layers + net_.depth; ++layer) {
       may_skip = may_skip && finite(layer->values, layer->outputs, layer->inputs);
     }
-    bool add_layers = false;
+    sorts_ =
+        may_skip && net_.backward &&
+        schedule.items / schedule.workers * schedule.points_per_split >= kTilesWorthSorting * kTile;
+    for (int l = 1; sorts_ && l < net_.depth; ++l) order(l).start();
+    bool first = true;
     for (Index i = schedule.first_item(worker); i < schedule.first_item(worker + 1); ++i) {
       item_ = schedule.item(net_, i);
       skips_ = may_skip && finite(net_.head.values.from_row(first_row() + item_.row_begin),
@@ -84,9 +89,12 @@ class NetworkWorker {
         load_features();
         for (int l = 0; l < net_.depth; ++l) forward(l);
         apply_head();
-        if (net_.backward) backward(worker, add_layers);
-        add_layers = true;
+        if (net_.backward) backward(worker, first);
+        first = false;
       }
+    }
+    for (int l = 1; sorts_ && l < net_.depth; ++l) {
+      order(l).undo(net_.layers[l].part(worker), net_.layers[l].outputs, transposed_);
     }
     if (net_.loss) net_.loss[worker] = squares_ / net_.outputs();
   }
@@ -173,8 +181,8 @@ class NetworkWorker {
         if (!bare_) finish_rows(first, rows);
       }
       if (!net_.backward) continue;
-      weight_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, rows,
-                      hidden(last), width, point_ > item_.point_begin, row > item_.row_begin);
+      head_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, hidden(last),
+                    width, count_, point_ > item_.point_begin, transposed_, row > item_.row_begin);
       if (one_chunk) {
         return apply_transposed(head, rows, live(last), head_, hidden(last), through_slope(),
                                 slope(last));
@@ -240,38 +248,18 @@ class NetworkWorker {
     squares_ += lane_sum(squares);
   }
 
-  // delta (rows, points) times the transpose of input (inputs, points), and the row sums of delta.
-  void weight_gradient(const Linear<float>& to, const float* delta, Index rows, Subset live_rows,
-                       const float* input, int inputs, bool add, bool already_transposed = false) {
-    row_sums(delta, rows, count_, nullptr, to.bias, to.bias_pitch, add);
-    if (inputs <= kNarrow) {
-      for (int i = 0; i < inputs; ++i) {
-        row_sums(delta, rows, count_, input + i * kTile, to.weight + i, to.pitch, add);
-      }
-    } else if (rows <= kNarrow) {
-      for (Index r = 0; r < rows; ++r) {
-        row_sums(input, inputs, count_, delta + r * kTile, to.weight + r * to.pitch, 1, add);
-      }
-    } else {
-      for (Index i = 0; i < inputs; i += kTile) {
-        const int columns = lesser<Index>(inputs - i, kTile);
-        // The head's chunks share one transpose; any other layer reuses one panel.
-        float* panel = transposed_ + (delta == head_ ? i * kTile : 0);
-        if (!already_transposed) transpose(input + i * kTile, kTile, columns, padded_, panel);
-        multiply({add ? live_rows : Subset(rows), count_, columns, delta, kTile, 1, panel, kTile,
-                  to.weight + i, to.pitch, add ? Store::kAdd : Store::kSet});
-      }
-    }
-  }
+  InputOrder order(int l) const { return {net_.layers[l].inputs, orders_ + l * order_size_}; }
 
   // Each gradient replaces its layer's activations, which are in the cache and no longer needed.
   // The rows that are left out hold zeros already.
-  void backward(Index worker, bool add) {
+  void backward(Index worker, bool first) {
     for (int l = net_.depth - 1; l >= 0; --l) {
       const Layer& layer = net_.layers[l];
       const float* delta = hidden(l);
-      weight_gradient(layer.part(worker), delta, layer.outputs, live(l), hidden(l - 1),
-                      layer.inputs, add);
+      // The first tile writes every entry.
+      const Subset inputs = sorts_ && l > 0 ? order(l).see(live(l - 1), first) : layer.inputs;
+      layer_gradient(layer.part(worker), delta, layer.outputs, live(l), hidden(l - 1), inputs,
+                     count_, !first, transposed_);
       if (l > 0) {
         apply_transposed(layer.values, live(l), live(l - 1), delta, hidden(l - 1), through_slope(),
                          slope(l - 1));
@@ -313,6 +301,10 @@ class NetworkWorker {
   int *lists_, *counts_;  // each layer's other units
   float *features_, *head_, *hidden_;
   float *slopes_ = nullptr, *delta_ = nullptr, *transposed_ = nullptr, *feature_gradient_ = nullptr;
+
+  bool sorts_ = false;  // whether gradients keep their columns in an InputOrder
+  int* orders_ = nullptr;
+  Index order_size_ = 0;
 
   Item item_{};
   Index point_ = 0;             // the tile's first point

@@ -182,20 +182,23 @@ inline bool all_finite(const float* from, Index pitch, Index rows, int columns) 
 
 // Writes the transpose of `from` (rows <= kTile, columns) as a tile, with zeros up to a whole
 // vector.
-inline void transpose(const float* from, Index pitch, int rows, Index columns, float* tile) {
-  for (Index column = 0; column < columns; column += kLanes) {
-    const int wide = lesser<Index>(columns - column, kLanes);
-    for (int row = 0; row < rows; row += kLanes) {
-      const float* source = from + row * pitch + column;
+inline void transpose(const float* from, Index pitch, Subset rows, Index columns, float* tile) {
+  for (int row = 0; row < rows.count; row += kLanes) {
+    const int high = lesser<Index>(rows.count - row, kLanes);
+    const float* sources[kLanes];
+    MNO_UNROLL for (int i = 0; i < kLanes; ++i) sources[i] =
+        from + rows[row + lesser(i, high - 1)] * pitch;
+    for (Index column = 0; column < columns; column += kLanes) {
+      const int wide = lesser<Index>(columns - column, kLanes);
       float* to = tile + column * kTile + row;
       Vector square[kLanes];
-      if (wide == kLanes && row + kLanes <= rows) {
-        MNO_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * pitch);
+      if (wide == kLanes && high == kLanes) {
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(sources[i] + column);
         transpose(square);
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kTile, square[i]);
       } else {
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
-          square[i] = row + i < rows ? load(source + i * pitch, wide) : Vector{};
+          square[i] = i < high ? load(sources[i] + column, wide) : Vector{};
         }
         transpose(square);
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {

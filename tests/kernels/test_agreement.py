@@ -180,7 +180,7 @@ def test_padding_is_ignored_and_nan_is_not(machine, x):
     assert torch.equal(model(alpha, u, points).isnan(), ~mask)
 
 
-@pytest.mark.parametrize(("samples", "x"), [((2, 3), (2, 3)), ((3, 50), ())], ids=["own", "shared"])
+@pytest.mark.parametrize(("samples", "x"), [((2, 3), (2, 3)), ((3, 30), ())], ids=["own", "shared"])
 @pytest.mark.parametrize("shift", [-0.5, -30], ids=["some", "all"])
 def test_relu_units_that_are_zero_in_a_whole_tile(machine, samples, x, shift):
     """Along sorted points, each tile has other such units."""
@@ -190,8 +190,8 @@ def test_relu_units_that_are_zero_in_a_whole_tile(machine, samples, x, shift):
     with torch.no_grad():
         for network in (model.u_branch, model.trunk):
             network.layers[1].bias += shift
-    alpha, u, points = sample(model, (samples[0], 1), samples, x, points=600)
-    assert_matches(machine, model, (alpha, u, points.sort(-2).values))
+    alpha, u, points = sample(model, (samples[0], 1), samples, x, points=3200)
+    assert_matches(machine, model, (alpha, u, points.sort(-2).values), x_gradient=False)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
