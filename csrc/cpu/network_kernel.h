@@ -74,9 +74,8 @@ class NetworkWorker {
     for (const Layer* layer = net_.layers + 1; layer < net_.layers + net_.depth; ++layer) {
       may_skip = may_skip && finite(layer->values, layer->outputs, layer->inputs);
     }
-    sorts_ =
-        may_skip && net_.backward &&
-        schedule.items / schedule.workers * schedule.points_per_split >= kTilesWorthSorting * kTile;
+    const Index tiles = schedule.items / schedule.workers * schedule.points_per_split / kTile;
+    sorts_ = may_skip && net_.backward && tiles >= kTilesWorthSorting;
     for (int l = 1; sorts_ && l < net_.depth; ++l) order(l).start();
     bool first = true;
     for (Index i = schedule.first_item(worker); i < schedule.first_item(worker + 1); ++i) {
@@ -150,8 +149,8 @@ class NetworkWorker {
     const Layer& layer = net_.layers[l];
     const Store store = net_.activation == Activation::kRelu ? Store::kRelu : Store::kSet;
     multiply(product(layer.values, layer.outputs, live(l - 1), hidden(l - 1), hidden(l), store));
-    if (skips_)
-      counts_[l] = nonzero_rows(hidden(l), layer.outputs, padded_, lists_ + l * lists_pitch_);
+    int* list = lists_ + l * lists_pitch_;
+    if (skips_) counts_[l] = nonzero_rows(hidden(l), layer.outputs, padded_, list);
     if (net_.activation == Activation::kGelu) activate_rows<Activation::kGelu>(l);
     if (net_.activation == Activation::kSilu) activate_rows<Activation::kSilu>(l);
     if (net_.activation == Activation::kTanh) activate_rows<Activation::kTanh>(l);
