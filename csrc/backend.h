@@ -19,6 +19,15 @@ struct Context {
   virtual ~Context() = default;
 };
 
+// Points `array` at `parts` copies of itself, which `sums` will add into the real one.
+inline void split_array(float*& array, Index size, Index parts, Context& context,
+                        std::vector<Sum>& sums) {
+  if (!array || parts == 1) return;
+  float* room = context.allocate(parts * size);
+  sums.push_back({room, array, parts, size, 1, size, 0, 0});
+  array = room;
+}
+
 // How finely a back end wants a Network cut.
 struct Grain {
   Index workers;

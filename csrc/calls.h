@@ -171,7 +171,7 @@ struct SparseAxis {
 };
 
 // z_l = sum_pk theta_pkl l_p b_k and the coefficients z head, for each of the S = G T I samples; or
-// the gradients of l, b and theta.
+// their gradients.
 struct SparseSum {
   Index groups, tasks, inputs;
   SparseAxis axes[3];
@@ -181,8 +181,9 @@ struct SparseSum {
   const float* head;    // (N, K)
   Index size;           // K
   float* coefficients;  // (S, K); in the backward pass, their gradient
-  float* z;             // (N, S); null for the backward pass
+  float* z;             // (N, S), which the backward pass reads
 
+  float* head_gradient;   // null in the forward pass
   float* left_gradient;   // (P, runs), for each run
   float* right_gradient;  // (H, S), for each sample
   float* value_gradient;  // null with the values
@@ -191,6 +192,15 @@ struct SparseSum {
 
   MNO_INLINE Index runs() const { return groups * tasks * ceil_div(inputs, run); }
   MNO_INLINE Index samples() const { return groups * tasks * inputs; }
+  // The head's gradient from `count` samples.
+  MNO_INLINE Product of_head(Index first, Index count) const {
+    return {axes[2].rank,
+            size,
+            count,
+            {z + first, samples(), 1},
+            {coefficients + first * size, size, 1},
+            {head_gradient, size, 1}};
+  }
   MNO_INLINE Index task_of(Index sample) const { return sample / inputs; }
   MNO_INLINE Index input_of(Index sample) const {
     return sample / (tasks * inputs) * inputs + sample % inputs;

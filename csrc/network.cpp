@@ -59,13 +59,6 @@ Index split_gradients(Job& job, float* room, std::vector<Sum>& sums) {
   return used;
 }
 
-void split_array(float*& array, Index size, Index parts, Context& context, std::vector<Sum>& sums) {
-  if (!array || parts == 1) return;
-  float* room = context.allocate(parts * size);
-  sums.push_back({room, array, parts, size, 1, size, 0, 0});
-  array = room;
-}
-
 }  // namespace
 
 void run_networks(const std::vector<Network>& networks, Context& context) {

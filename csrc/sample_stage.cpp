@@ -18,16 +18,6 @@ void multiply(const std::vector<Product>& products, Context& context) {
 
 Index samples(const SampleStage& s) { return s.groups * s.tasks * s.inputs; }
 
-Product head_gradient(const SampleStage& s) {
-  const In z = s.sparse ? In{s.z, samples(s), 1} : In{s.z, 1, s.rank};
-  return {s.rank,
-          s.size,
-          samples(s),
-          z,
-          In{s.coefficients, s.size, 1},
-          Out{s.head_gradient, s.size, 1}};
-}
-
 void run_branches(const SampleStage& stage, bool backward, Context& context) {
   std::vector<Network> networks;
   for (const Branch* branch : {&stage.left, &stage.right}) {
@@ -44,9 +34,17 @@ void run_branches(const SampleStage& stage, bool backward, Context& context) {
 }
 
 SparseSum sparse_sum(const SampleStage& s, Context& context) {
-  SparseSum sum{s.groups, s.tasks,         s.inputs,         {s.axes[0], s.axes[1], s.axes[2]},
-                s.theta,  s.left.features, s.right.features, s.head,
-                s.size,   s.coefficients};
+  SparseSum sum{s.groups,
+                s.tasks,
+                s.inputs,
+                {s.axes[0], s.axes[1], s.axes[2]},
+                s.theta,
+                s.left.features,
+                s.right.features,
+                s.head,
+                s.size,
+                s.coefficients,
+                s.z};
   sum.run = backend::sparse_run(sum, context);
   return sum;
 }
@@ -112,7 +110,8 @@ void dense_backward(const SampleStage& s, float* db, Context& context) {
   float* dz = context.allocate(samples(s) * s.rank);
   multiply({{samples(s), s.rank, s.size, In{s.coefficients, s.size, 1}, In{s.head, 1, s.size},
              Out{dz, s.rank, 1}},
-            head_gradient(s)},
+            {s.rank, s.size, samples(s), In{s.z, 1, s.rank}, In{s.coefficients, s.size, 1},
+             Out{s.head_gradient, s.size, 1}}},
            context);
   float* dm = slab_room(s, context);
   const Index p = s.left.rank, h = s.right.rank;
@@ -138,9 +137,7 @@ void dense_backward(const SampleStage& s, float* db, Context& context) {
 void sample_forward(const SampleStage& s, Context& context) {
   run_branches(s, false, context);
   if (s.sparse) {
-    SparseSum sum = sparse_sum(s, context);
-    sum.z = s.z;
-    backend::run(sum, context);
+    backend::run(sparse_sum(s, context), context);
   } else {
     dense_forward(s, context);
   }
@@ -158,8 +155,8 @@ void sample_backward(const SampleStage& s, Context& context) {
                     s.tasks * s.inputs, s.inputs});
   }
   if (s.sparse) {
-    multiply({head_gradient(s)}, context);
     SparseSum sum = sparse_sum(s, context);
+    sum.head_gradient = s.head_gradient;
     sum.left_gradient = s.left.feature_gradient;
     sum.right_gradient = db;
     sum.value_gradient = s.theta_gradient;

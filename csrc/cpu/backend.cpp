@@ -105,17 +105,21 @@ void run(const SparseSum& sum, Context& context) {
                      sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank + sum.size);
   const Index size = round_up(rows * runs + count, kTile);
   float* scratch = context.allocate(workers * size);
-  float* parts = sum.value_gradient ? context.allocate(workers * count) : nullptr;
+  // Each worker has its own part of the gradients that all samples share.
+  const Index area = sum.axes[2].rank * sum.size;
+  SparseSum parts = sum;
+  std::vector<Sum> sums;
+  split_array(parts.value_gradient, count, workers, context, sums);
+  split_array(parts.head_gradient, area, workers, context, sums);
   cpu::parallel(workers, [&](Index worker) {
-    SparseSum own = sum;
-    if (parts) own.value_gradient = parts + worker * count;
+    SparseSum own = parts;
+    if (own.value_gradient) own.value_gradient += worker * count;
+    if (own.head_gradient) own.head_gradient += worker * area;
     kernels.sparse(own, share(tiles, worker, workers) * runs,
                    lesser(share(tiles, worker + 1, workers) * runs, sum.runs()),
                    scratch + worker * size);
   });
-  if (parts) {
-    run(std::vector<Sum>{{parts, sum.value_gradient, workers, count, 1, count, 0, 0}}, context);
-  }
+  if (!sums.empty()) run(sums, context);
 }
 
 }  // namespace mno::backend

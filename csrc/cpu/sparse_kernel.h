@@ -6,7 +6,7 @@
 // part of l's gradient adds up without leaving the lane.
 #pragma once
 
-#include "tile.h"
+#include "contraction_kernels.h"
 
 namespace mno::cpu::MNO_ISA {
 
@@ -30,7 +30,7 @@ class SparseWorker {
       place(first, end);
       load_tile<1>(s_.left, axes[0].rank, s_.groups * s_.tasks, task_, l_);
       load_tile<kRun>(s_.right, axes[1].rank, s_.groups * s_.inputs, input_, b_);
-      if (s_.z) {
+      if (!s_.head_gradient) {
         const int columns = round_up(count_, kLanes) * kRun;
         forward();
         multiply({s_.size, axes[2].rank, columns, s_.head, 1, s_.size, z_, kSamples, coefficients_,
@@ -38,6 +38,11 @@ class SparseWorker {
         move_coefficients<true>(columns);
         continue;
       }
+      const Index start = sample_.at[0],
+                  samples = sample_.at[count_ - 1] + lengths_[count_ - 1] - start;
+      Product of_head = s_.of_head(start, samples);
+      of_head.accumulate = first > begin;
+      product(of_head, 0, length_of(of_head));
       move_coefficients<false>(kSamples);
       multiply({axes[2].rank, s_.size, kSamples, s_.head, s_.size, 1, coefficients_, kSamples, z_,
                 kSamples});
