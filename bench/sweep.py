@@ -31,6 +31,11 @@ CHANGES: list[dict[str, Any]] = [
     {"ranks": (1, 1024, 1024), "tasks": 1, "inputs": 256},
     *({"ranks": (64, 64, 64), "density": density} for density in (0.001, 0.1, 1.0)),
     {"ranks": (256, 256, 256), "density": 0.01, "tasks": 1, "inputs": 1},
+    *({"channels": channels, "tasks": 64} for channels in (2, 8, 32)),
+    *(
+        {"ranks": (64, 64, 1024), "density": 0.001, "channels": 8, "tasks": a, "inputs": i}
+        for a, i in ((1, 1), (32, 16))
+    ),
     {"u_dim": 16384},
     {"u_dim": 16384, "tasks": 1, "inputs": 1},
     {"points": 4096, "tasks": 1, "inputs": 1, "width": 256},

@@ -24,6 +24,7 @@ class Workload:
     activation: str = "relu"
     depth: int = 3
     u_dim: int = U_DIM
+    channels: int | None = None
     all_live: bool = False  # no ReLU unit of the trunk is zero, so the kernels leave out no work
 
     def model(self, device: str) -> mno.SeparableMNO:
@@ -37,6 +38,7 @@ class Workload:
             self.depth,
             self.activation,
             clip=CLIP,
+            channels=self.channels,
         )
         for layer in model.trunk.layers[:-1] if self.all_live else ():
             layer.weight.data.abs_().div_(self.width**0.5)
@@ -50,7 +52,9 @@ class Workload:
             torch.randn(self.tasks, 1, ALPHA_DIM, device=device),
             torch.randn(*samples, self.u_dim, device=device),
             torch.rand(*(() if self.shared else samples), self.points, X_DIM, device=device),
-            torch.randn(*samples, self.points, device=device),
+            torch.randn(
+                *samples, self.points, *([self.channels] if self.channels else []), device=device
+            ),
         )
 
     def operations(self) -> float:

@@ -43,8 +43,8 @@ bool fits(int width, int depth, Precision precision, int device);
 // theta has if that is more.
 extern const Index kContractionBudget;
 
-// The `run` that suits this sum.
-Index sparse_run(const SparseSum& sum, Context& context);
+// Sets the sum's `run`, and clears its head if that is better left to a Product.
+void arrange(SparseSum& sum, Context& context);
 
 // The entries of one list are independent, so a back end may run them together.
 std::vector<Grain> grains(const std::vector<Network>& networks, Context& context);

@@ -170,37 +170,34 @@ struct SparseAxis {
   }
 };
 
-// z_l = sum_pk theta_pkl l_p b_k and the coefficients z head, for each of the S = G T I samples; or
-// their gradients.
+// z_l = sum_pk theta_pkl l_p b_k for each of the S = G T I samples, or its gradients.
 struct SparseSum {
   Index groups, tasks, inputs;
   SparseAxis axes[3];
   const float* values;  // null for ones
   const float* left;    // l (P, G T)
   const float* right;   // b (H, G I)
-  const float* head;    // (N, K)
-  Index size;           // K
-  float* coefficients;  // (S, K); in the backward pass, their gradient
-  float* z;             // (N, S), which the backward pass reads
+  float* z;             // (N, S); null for the backward pass
 
-  float* head_gradient;   // null in the forward pass
-  float* left_gradient;   // (P, runs), for each run
-  float* right_gradient;  // (H, S), for each sample
-  float* value_gradient;  // null with the values
+  const float* z_gradient;  // (N, S)
+  float* left_gradient;     // (P, runs), for each run
+  float* right_gradient;    // (H, S), for each sample
+  float* value_gradient;    // null with the values
 
   Index run;  // each task's inputs are taken in runs of this many
 
+  // If `size` is not zero, the sum goes on to the coefficients z head, and its backward pass starts
+  // from their gradient.
+  struct Head {
+    Index size;           // K
+    const float* values;  // (N, K)
+    const float* z;       // from the forward pass
+    float* coefficients;  // (S, K), or their gradient
+    float* gradient;
+  } head;
+
   MNO_INLINE Index runs() const { return groups * tasks * ceil_div(inputs, run); }
   MNO_INLINE Index samples() const { return groups * tasks * inputs; }
-  // The head's gradient from `count` samples.
-  MNO_INLINE Product of_head(Index first, Index count) const {
-    return {axes[2].rank,
-            size,
-            count,
-            {z + first, samples(), 1},
-            {coefficients + first * size, size, 1},
-            {head_gradient, size, 1}};
-  }
   MNO_INLINE Index task_of(Index sample) const { return sample / inputs; }
   MNO_INLINE Index input_of(Index sample) const {
     return sample / (tasks * inputs) * inputs + sample % inputs;

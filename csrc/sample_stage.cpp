@@ -18,6 +18,11 @@ void multiply(const std::vector<Product>& products, Context& context) {
 
 Index samples(const SampleStage& s) { return s.groups * s.tasks * s.inputs; }
 
+// z or its gradient as (S, N).
+Out by_sample(const SampleStage& s, float* z) {
+  return s.sparse ? Out{z, 1, samples(s)} : Out{z, s.rank, 1};
+}
+
 void run_branches(const SampleStage& stage, bool backward, Context& context) {
   std::vector<Network> networks;
   for (const Branch* branch : {&stage.left, &stage.right}) {
@@ -34,18 +39,10 @@ void run_branches(const SampleStage& stage, bool backward, Context& context) {
 }
 
 SparseSum sparse_sum(const SampleStage& s, Context& context) {
-  SparseSum sum{s.groups,
-                s.tasks,
-                s.inputs,
-                {s.axes[0], s.axes[1], s.axes[2]},
-                s.theta,
-                s.left.features,
-                s.right.features,
-                s.head,
-                s.size,
-                s.coefficients,
-                s.z};
-  sum.run = backend::sparse_run(sum, context);
+  SparseSum sum{s.groups, s.tasks,         s.inputs,        {s.axes[0], s.axes[1], s.axes[2]},
+                s.theta,  s.left.features, s.right.features};
+  sum.head = {s.size, s.head, s.z, s.coefficients, s.head_gradient};
+  backend::arrange(sum, context);
   return sum;
 }
 
@@ -100,19 +97,10 @@ void dense_forward(const SampleStage& s, Context& context) {
                slab.groups, slab.tasks}},
              context);
   });
-  multiply({{samples(s), s.size, s.rank, In{s.z, s.rank, 1}, In{s.head, s.size, 1},
-             Out{s.coefficients, s.size, 1}}},
-           context);
 }
 
 // m is made again rather than kept: it is H times the size of z when each task has one input.
-void dense_backward(const SampleStage& s, float* db, Context& context) {
-  float* dz = context.allocate(samples(s) * s.rank);
-  multiply({{samples(s), s.rank, s.size, In{s.coefficients, s.size, 1}, In{s.head, 1, s.size},
-             Out{dz, s.rank, 1}},
-            {s.rank, s.size, samples(s), In{s.z, 1, s.rank}, In{s.coefficients, s.size, 1},
-             Out{s.head_gradient, s.size, 1}}},
-           context);
+void dense_backward(const SampleStage& s, float* dz, float* db, Context& context) {
   float* dm = slab_room(s, context);
   const Index p = s.left.rank, h = s.right.rank;
   for_each_slab(s, context, [&](const Slab& slab) {
@@ -132,15 +120,34 @@ void dense_backward(const SampleStage& s, float* db, Context& context) {
   });
 }
 
+// Writes the head's gradient, and returns that of z.
+float* head_backward(const SampleStage& s, Context& context) {
+  const Index count = samples(s);
+  const In dc{s.coefficients, s.size, 1}, head{s.head, s.size, 1};
+  float* dz = context.allocate(count * s.rank);
+  multiply({s.sparse ? Product{s.rank, count, s.size, head, dc.transposed(), Out{dz, count, 1}}
+                     : Product{count, s.rank, s.size, dc, head.transposed(), by_sample(s, dz)},
+            {s.rank, s.size, count, readable(by_sample(s, s.z)).transposed(), dc,
+             Out{s.head_gradient, s.size, 1}}},
+           context);
+  return dz;
+}
+
 }  // namespace
 
 void sample_forward(const SampleStage& s, Context& context) {
   run_branches(s, false, context);
   if (s.sparse) {
-    backend::run(sparse_sum(s, context), context);
+    SparseSum sum = sparse_sum(s, context);
+    sum.z = s.z;
+    backend::run(sum, context);
+    if (sum.head.size) return;
   } else {
     dense_forward(s, context);
   }
+  multiply({{samples(s), s.size, s.rank, readable(by_sample(s, s.z)), In{s.head, s.size, 1},
+             Out{s.coefficients, s.size, 1}}},
+           context);
 }
 
 void sample_backward(const SampleStage& s, Context& context) {
@@ -156,7 +163,7 @@ void sample_backward(const SampleStage& s, Context& context) {
   }
   if (s.sparse) {
     SparseSum sum = sparse_sum(s, context);
-    sum.head_gradient = s.head_gradient;
+    if (!sum.head.size) sum.z_gradient = head_backward(s, context);
     sum.left_gradient = s.left.feature_gradient;
     sum.right_gradient = db;
     sum.value_gradient = s.theta_gradient;
@@ -167,7 +174,7 @@ void sample_backward(const SampleStage& s, Context& context) {
     }
     backend::run(sum, context);
   } else {
-    dense_backward(s, db, context);
+    dense_backward(s, head_backward(s, context), db, context);
   }
   if (!sums.empty()) backend::run(sums, context);
   run_branches(s, true, context);

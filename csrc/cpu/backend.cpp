@@ -15,6 +15,9 @@ using cpu::kTile, cpu::kWorkPerLoad, cpu::share, cpu::workers_for;
 constexpr double kWorkPerPart = 2e7, kPartsPerThread = 16;
 // A part adds at most this many tiles into one float, which bounds the rounding error.
 constexpr Index kTilesPerPart = 1024;
+// Each sparse tile reads all of the head and of its gradient, so both must stay in L2. Tiles also
+// take the head only if there are enough samples to fill one for each thread.
+constexpr Index kLargestTiledHead = 1 << 16;
 
 Index runs_per_tile(const SparseSum& sum) {
   return cpu::sparse_sets(sum.run) * cpu::kernels().lanes;
@@ -82,7 +85,7 @@ void run(const std::vector<Sum>& sums, Context& context) {
   });
 }
 
-Index sparse_run(const SparseSum& sum, Context& context) {
+void arrange(SparseSum& sum, Context& context) {
   SparseSum trial = sum;
   Index best = 0, least = 0;
   for (const Index run : {1, 4, 8}) {
@@ -92,29 +95,32 @@ Index sparse_run(const SparseSum& sum, Context& context) {
     const Index cost = ceil_div(tiles, context.threads) * (2 + cpu::sparse_sets(run) * (2 + run));
     if (!best || cost < least) best = run, least = cost;
   }
-  return best;
+  sum.run = best;
+  const bool small = sum.axes[2].rank * sum.head.size <= kLargestTiledHead;
+  if (!small || sum.samples() < kTile * context.threads) sum.head = {};
 }
 
 void run(const SparseSum& sum, Context& context) {
   const cpu::Kernels& kernels = cpu::kernels();
   const Index runs = runs_per_tile(sum), tiles = ceil_div(sum.runs(), runs);
   const Index count = sum.axes[0].count;
-  const double work = (kWorkPerLoad * count + 1.0 * sum.size * sum.axes[2].rank) * sum.samples();
+  const double work =
+      (kWorkPerLoad * count + 1.0 * sum.head.size * sum.axes[2].rank) * sum.samples();
   const Index workers = lesser(tiles, workers_for(work, context.threads));
   const Index rows = 2 * Index{sum.axes[0].rank} +
-                     sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank + sum.size);
+                     sum.run * (Index{sum.axes[1].rank} + sum.axes[2].rank + sum.head.size);
   const Index size = round_up(rows * runs + count, kTile);
   float* scratch = context.allocate(workers * size);
   // Each worker has its own part of the gradients that all samples share.
-  const Index area = sum.axes[2].rank * sum.size;
+  const Index area = sum.axes[2].rank * sum.head.size;
   SparseSum parts = sum;
   std::vector<Sum> sums;
   split_array(parts.value_gradient, count, workers, context, sums);
-  split_array(parts.head_gradient, area, workers, context, sums);
+  split_array(parts.head.gradient, area, workers, context, sums);
   cpu::parallel(workers, [&](Index worker) {
     SparseSum own = parts;
     if (own.value_gradient) own.value_gradient += worker * count;
-    if (own.head_gradient) own.head_gradient += worker * area;
+    if (own.head.gradient) own.head.gradient += worker * area;
     kernels.sparse(own, share(tiles, worker, workers) * runs,
                    lesser(share(tiles, worker + 1, workers) * runs, sum.runs()),
                    scratch + worker * size);

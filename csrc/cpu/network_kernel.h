@@ -2,7 +2,7 @@
 // tile of points at a time. Nothing of size points x width leaves the cache.
 //
 // A ReLU unit is often zero at every point of a tile. Products then leave out its row, which
-// changes no result, since only exact zeros go unadded.
+// changes no finite result, since only exact zeros go unadded.
 #pragma once
 
 #include "../pointwise.h"
@@ -71,8 +71,8 @@ class NetworkWorker {
   void run(const Schedule& schedule, Index worker) {
     // Zero times a weight that is not finite is NaN, which must show as it does in torch.
     bool may_skip = net_.activation == Activation::kRelu;
-    for (const Layer* layer = net_.layers + 1; layer < net_.layers + net_.depth; ++layer) {
-      may_skip = may_skip && finite(layer->values, layer->outputs, layer->inputs);
+    for (int l = net_.x_gradient ? 0 : 1; may_skip && l < net_.depth; ++l) {
+      may_skip = finite(net_.layers[l].values, net_.layers[l].outputs, net_.layers[l].inputs);
     }
     const Index tiles = schedule.items / schedule.workers * schedule.points_per_split / kTile;
     sorts_ = may_skip && net_.backward && tiles >= kTilesWorthSorting;

@@ -20,7 +20,7 @@ class SparseWorker {
         b_(dl_ + Index{sum.axes[0].rank} * kRuns),
         z_(b_ + Index{sum.axes[1].rank} * kSamples),
         coefficients_(z_ + Index{sum.axes[2].rank} * kSamples),
-        sorted_(coefficients_ + sum.size * kSamples) {}
+        sorted_(coefficients_ + sum.head.size * kSamples) {}
 
   void run(Index begin, Index end) {
     const SparseAxis* axes = s_.axes;
@@ -30,22 +30,16 @@ class SparseWorker {
       place(first, end);
       load_tile<1>(s_.left, axes[0].rank, s_.groups * s_.tasks, task_, l_);
       load_tile<kRun>(s_.right, axes[1].rank, s_.groups * s_.inputs, input_, b_);
-      if (!s_.head_gradient) {
-        const int columns = round_up(count_, kLanes) * kRun;
+      if (s_.z) {
         forward();
-        multiply({s_.size, axes[2].rank, columns, s_.head, 1, s_.size, z_, kSamples, coefficients_,
-                  kSamples});
-        move_coefficients<true>(columns);
+        if (s_.head.size) head_forward();
         continue;
       }
-      const Index start = sample_.at[0],
-                  samples = sample_.at[count_ - 1] + lengths_[count_ - 1] - start;
-      Product of_head = s_.of_head(start, samples);
-      of_head.accumulate = first > begin;
-      product(of_head, 0, length_of(of_head));
-      move_coefficients<false>(kSamples);
-      multiply({axes[2].rank, s_.size, kSamples, s_.head, s_.size, 1, coefficients_, kSamples, z_,
-                kSamples});
+      if (s_.head.size) {
+        head_backward(first > begin);
+      } else {
+        load_tile<kRun>(s_.z_gradient, axes[2].rank, s_.samples(), sample_, z_);
+      }
       for (Index at = 0; at < Index{axes[0].rank} * kRuns; at += kLanes) store(dl_ + at, Vector{});
       backward();
       for (Index p = 0; p < axes[0].rank; ++p) {
@@ -108,8 +102,8 @@ class SparseWorker {
             square[i] = length > 0 ? load(from + starts.at[j + i] + done, length) : Vector{};
           }
           transpose(square);
-          MNO_UNROLL for (int i = 0; i < lesser(kLength, kLanes); ++i, tile += kLanes) {
-            store(tile, square[i]);
+          MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+            if (i < kLength) store(tile, square[i]), tile += kLanes;
           }
         }
       }
@@ -121,11 +115,11 @@ class SparseWorker {
   void move_coefficients(int columns) {
     for (int column = 0; column < columns; column += kLanes) {
       const int j = column / (kRun * kLanes) * kLanes, input = column / kLanes % kRun;
-      for (Index k = 0; k < s_.size; k += kLanes) {
-        const int count = lesser<Index>(s_.size - k, kLanes);
+      for (Index k = 0; k < s_.head.size; k += kLanes) {
+        const int count = lesser<Index>(s_.head.size - k, kLanes);
         float* tile = coefficients_ + k * kSamples + column;
         const auto row = [&](int i) {
-          return s_.coefficients + (sample_.at[j + i] + input) * s_.size + k;
+          return s_.head.coefficients + (sample_.at[j + i] + input) * s_.head.size + k;
         };
         Vector square[kLanes] = {};
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -141,6 +135,31 @@ class SparseWorker {
     }
   }
 
+  void head_forward() {
+    const SparseSum::Head& head = s_.head;
+    const int columns = round_up(count_, kLanes) * kRun;
+    multiply({head.size, s_.axes[2].rank, columns, head.values, 1, head.size, z_, kSamples,
+              coefficients_, kSamples});
+    move_coefficients<true>(columns);
+  }
+
+  // Leaves the gradient of z in its tile. The tile's samples are consecutive.
+  void head_backward(bool add) {
+    const SparseSum::Head& head = s_.head;
+    const Index rank = s_.axes[2].rank, size = head.size, start = sample_.at[0];
+    const Index samples = sample_.at[count_ - 1] + lengths_[count_ - 1] - start;
+    Product gradient{rank,
+                     size,
+                     samples,
+                     {head.z + start, s_.samples(), 1},
+                     {head.coefficients + start * size, size, 1},
+                     {head.gradient, size, 1}};
+    gradient.accumulate = add;
+    product(gradient, 0, length_of(gradient));
+    move_coefficients<false>(kSamples);
+    multiply({rank, size, kSamples, head.values, size, 1, coefficients_, kSamples, z_, kSamples});
+  }
+
   // Writes one row of z or of b's gradient.
   MNO_INLINE void store_row(const Vector (&sums)[kSets][kRun], float* row) const {
     const float* ahead = row + s_.samples();
@@ -153,7 +172,9 @@ class SparseWorker {
       }
       MNO_UNROLL for (int done = 0; done < kRun; done += kLanes) {
         Vector square[kLanes] = {};
-        MNO_UNROLL for (int i = 0; i < lesser(kRun, kLanes); ++i) square[i] = sums[set][done + i];
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (i < kRun) square[i] = sums[set][done + i];
+        }
         transpose(square);
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
           const int length = lesser(lengths_[j + i] - done, kLanes);

@@ -66,37 +66,26 @@ void run(const std::vector<Sum>& sums, Context& context) {
   }
 }
 
-Index sparse_run(const SparseSum&, Context&) { return 1; }
+void arrange(SparseSum& sum, Context&) {
+  sum.run = 1;
+  sum.head = {};
+}
 
 void run(const SparseSum& sum, Context& context) {
   const Gpu gpu(context.device);
-  const bool backward = sum.head_gradient;
-  const Index samples = sum.samples(), size = sum.size, outputs = sum.axes[2].rank;
-  const Index tiles = ceil_div(samples, kSparseTile), count = sum.axes[0].count;
+  const Index tiles = ceil_div(sum.samples(), kSparseTile), count = sum.axes[0].count;
   const Index wanted = 2 * gpu.multiprocessors;
-  const Index rank = backward ? greater(sum.axes[0].rank, sum.axes[1].rank) : outputs;
+  const Index rank = sum.z ? sum.axes[2].rank : greater(sum.axes[0].rank, sum.axes[1].rank);
   // Each sample split holds a copy of the values' gradient.
   const Index most = sum.value_gradient ? greater<Index>(kContractionBudget / count, 1) : wanted;
   const Index sample_splits = lesser(tiles, lesser(wanted, most));
   const Index index_splits = lesser(ceil_div(rank, kSparseWarps), wanted / sample_splits);
   SparseParameters parameters{sum, static_cast<int>(sample_splits), static_cast<int>(index_splits)};
-  const Matrices<const float> head{sum.head, size, 1};
-  if (backward) {
-    float* dz = context.allocate(outputs * samples);
-    parameters.z_gradient = dz;
-    const Product of_z{outputs, samples, size, head, {sum.coefficients, 1, size}, {dz, samples, 1}};
-    run(std::vector<Product>{of_z, sum.of_head(0, samples)}, context);
-  }
   std::vector<Sum> sums;
   split_array(parameters.sum.value_gradient, count, sample_splits, context, sums);
-  gpu.launch(sparse_kernel, (backward ? 2 : 1) * sample_splits * index_splits, kSparseThreads, 0,
+  gpu.launch(sparse_kernel, (sum.z ? 1 : 2) * sample_splits * index_splits, kSparseThreads, 0,
              context.stream, parameters);
   if (!sums.empty()) run(sums, context);
-  if (!backward) {
-    const Product folded{
-        samples, size, outputs, {sum.z, 1, samples}, head, {sum.coefficients, size, 1}};
-    run(std::vector<Product>{folded}, context);
-  }
 }
 
 }  // namespace mno::backend

@@ -16,7 +16,6 @@ constexpr int kSparseThreads = 384, kSparseWarps = kSparseThreads / kWarp;
 struct SparseParameters {
   SparseSum sum;
   int sample_splits, index_splits;
-  const float* z_gradient;  // (N, S); null in the forward pass
 };
 
 // A factor (rank, pitch), at this lane's samples.
@@ -66,7 +65,7 @@ MNO_DEVICE void gather(const SparseSum& sum, const SparseAxis& axis, const Facto
 MNO_KERNEL(kSparseThreads, 2) void sparse_kernel(MNO_PARAMETERS SparseParameters p) {
   const SparseSum& sum = p.sum;
   const int index_split = block_index() % p.index_splits, rest = block_index() / p.index_splits;
-  const int sample_split = rest % p.sample_splits, axis = p.z_gradient ? rest / p.sample_splits : 2;
+  const int sample_split = rest % p.sample_splits, axis = sum.z ? 2 : rest / p.sample_splits;
   const Index samples = sum.samples();
   for (Index tile = sample_split; tile * kSparseTile < samples; tile += p.sample_splits) {
     Factor l{{}, sum.groups * sum.tasks}, b{{}, sum.groups * sum.inputs}, dz{{}, samples};
@@ -74,7 +73,7 @@ MNO_KERNEL(kSparseThreads, 2) void sparse_kernel(MNO_PARAMETERS SparseParameters
       const Index sample = lesser(tile * kSparseTile + s * kWarp + lane_index(), samples - 1);
       l.samples[s] = sum.left + sum.task_of(sample);
       b.samples[s] = sum.right + sum.input_of(sample);
-      dz.samples[s] = p.z_gradient + sample;
+      dz.samples[s] = sum.z_gradient + sample;
     }
     const SparseAxis& plan = sum.axes[axis];
     for (Index i = index_split * kSparseWarps + warp_index(); i < plan.rank;

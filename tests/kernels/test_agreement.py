@@ -104,8 +104,8 @@ def test_many_points_and_channels(machine):
     ("alpha", "u"),
     [
         ((9, 1), (1, 47)),
-        ((150,), (150,)),
-        ((47, 1), (47, 3)),
+        ((200,), (200,)),
+        ((67, 1), (67, 3)),
         ((47, 1), (1, 7)),
         ((1, 1), (1, 380)),
     ],
@@ -115,6 +115,14 @@ def test_many_sparse_samples(machine, alpha, u):
     """The CPU takes a task's inputs in runs of 1, 4 or 8."""
     model = make("separable-sparse", ranks=(13, 17, 19), depth=1)
     assert_matches(machine, model, sample(model, alpha, u, points=5))
+
+
+@pytest.mark.parametrize("inputs", [1, 4, 7])
+def test_a_head_too_large_for_the_sparse_tile(machine, inputs):
+    if machine.kind != "cpu":
+        pytest.skip("only the CPU applies the head in that tile")
+    model = make("separable-sparse", ranks=(3, 4, 350), depth=1, channels=9)
+    assert_matches(machine, model, sample(model, (47, 1), (47, inputs), points=3))
 
 
 def test_theta_larger_than_one_slab(machine):
@@ -192,6 +200,17 @@ def test_relu_units_that_are_zero_in_a_whole_tile(machine, samples, x, shift):
             network.layers[1].bias += shift
     alpha, u, points = sample(model, (samples[0], 1), samples, x, points=3200)
     assert_matches(machine, model, (alpha, u, points.sort(-2).values), x_gradient=False)
+
+
+@both_layouts
+def test_zero_units_with_a_mask_channels_and_the_gradient_of_x(machine, x):
+    if machine.kind != "cpu":
+        pytest.skip("only the CPU leaves them out")
+    model = make(activation="relu", channels=3, fourier_features=1)
+    with torch.no_grad():
+        for layer in model.trunk.layers[:-1]:
+            layer.bias[::3] = -30
+    assert_matches(machine, model, sample(model, x=x, points=150), torch.rand(2, 3, 150) < 0.7)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
+import mno_ext as mno
 from mno_ext.training.soap import MAX_ROTATED_AXIS, Soap
 
 
@@ -103,6 +104,19 @@ def test_the_kernel_takes_the_same_step_as_float64(shapes, before, threads):
             torch.as_tensor(one - other).double().norm()
             <= 1e-4 * torch.as_tensor(other).double().norm()
         )
+
+
+@pytest.mark.parametrize("why", ["strides", "reference"])
+def test_torch_takes_the_steps_that_the_kernel_must_not(why):
+    values = noise(0, (5, 4)).float()
+    weight = (values.T.contiguous().T if why == "strides" else values.clone()).requires_grad_()
+    optimiser = Soap([weight])
+    optimiser._kernel_step = None
+    with mno.backend("reference" if why == "reference" else "auto"):
+        for _ in range(30):
+            weight.square().sum().backward()
+            optimiser.step(0.05)
+    assert weight.norm() < values.norm() / 2
 
 
 def test_a_step_between_forward_and_backward_is_noticed():
