@@ -34,6 +34,7 @@ class Stages(TorchDispatchMode):
         ({"width": 8}, (3, 5), {"samples"}),
         ({"ranks": (64, 128, 128)}, (64,), {"points"}),
         ({"u_dim": 4096}, (64,), {"points"}),
+        ({"channels": 200}, (64,), {"points"}),
         ({"width": 512}, (64,), set()),
     ],
 )

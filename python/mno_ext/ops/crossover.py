@@ -14,6 +14,8 @@ from torch import Tensor
 MAX_LAYER = 200_000
 # A dense theta past this size no longer stays in a CPU's L2 cache either.
 CPU_MAX_THETA = 300_000
+# A last trunk layer this large, as with many channels, is most of the stage, and one plain product.
+CPU_MAX_HEAD = 10**6
 # A tile never mixes samples that have their own points, so a few points cannot pay for streaming
 # the weights. They must number at least the width over this, and fill half a vector.
 WIDTH_PER_POINT, MIN_POINTS = 7, 8
@@ -30,13 +32,21 @@ def matmul_faster(a: Tensor, b: Tensor) -> bool:
 
 
 def samples_faster(
-    alpha_branch: Sequence[Tensor], u_branch: Sequence[Tensor], theta: Tensor | None
+    alpha_branch: Sequence[Tensor],
+    u_branch: Sequence[Tensor],
+    head: Tensor,
+    theta: Tensor | None,
+    sparse: bool,
 ) -> bool:
-    """`theta` is the dense one, or None. The arguments are those of `sample_stage`."""
+    """The tensors are those of `sample_stage`."""
     layers = [[weight.numel() for weight in branch[1::2]] for branch in (alpha_branch, u_branch)]
     if max(0, 0, *layers[0], *layers[1]) > MAX_LAYER:
         return False
-    if theta is None:  # torch's gather stores a value for each non-zero and sample
+    if sparse and theta is not None:  # torch's gather stores a value for each non-zero and sample
+        return True
+    if head.is_cpu and head.numel() > CPU_MAX_HEAD:
+        return False
+    if theta is None:  # a fixed pattern
         return True
     if theta.is_cpu:
         return theta.numel() <= CPU_MAX_THETA

@@ -76,7 +76,7 @@ def _samples(
         backend,
         tensors,
         [alpha_branch[1:-2], u_branch[1:-2]],
-        lambda: crossover.samples_faster(alpha_branch, u_branch, theta if plan is None else None),
+        lambda: crossover.samples_faster(alpha_branch, u_branch, head, theta, plan is not None),
     ):
         branches = alpha_branch, u_branch
         if backend == "auto" and plan is not None and any(len(b) > 1 for b in branches):
