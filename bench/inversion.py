@@ -15,7 +15,7 @@ from timing import print_row
 
 import mno_ext as mno
 from mno_ext import problems
-from mno_ext.analysis.inversion import invert
+from mno_ext.analysis.inversion.posterior import invert
 
 # Experiments, readings of each, and noise. In the last, the model's error is all there is.
 SETTINGS = [(3, 20, 0.01), (3, 20, 0.001), (3, 1000, 0.0)]

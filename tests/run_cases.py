@@ -85,7 +85,7 @@ def first_gradients(**options):
     return found
 
 
-def team_member(rank, size, folder):
+def one_of_several(rank, size, folder):
     """Goes through the cases of test_distributed.py, and saves what this process saw."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import baselines, compare, write_report
-from mno_ext.analysis.baselines import fit_baselines
+from mno_ext.analysis import compare, write_report
 from mno_ext.analysis.evaluation import headline, percent
+from mno_ext.analysis.report import baselines
+from mno_ext.analysis.report.baselines import fit_baselines
 from mno_ext.data import Split, split_data
 from mno_ext.training import fit_with_history
 from mno_ext.training.scaling import fit_scaling

@@ -10,7 +10,7 @@ import pytest
 import mno_ext as mno
 from mno_ext.analysis import prediction
 from mno_ext.cli import commands, demo, main
-from mno_ext.data.source import Source
+from mno_ext.data.formats.source import Source
 from mno_ext.problems import sampling
 
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays_of
 
-from mno_ext.data import Dataset, arrays, load_data, save_data
+from mno_ext.data import Dataset, load_data, save_data
+from mno_ext.data.formats import arrays
 
 ARRAYS = {"alpha": np.eye(3), "u": np.ones((3, 4)), "x": np.ones((5, 1)), "y": np.ones((3, 5))}
 PROPERTY = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -1,4 +1,4 @@
-"""Real processes on loopback. `run_cases.team_member` is their side of these tests."""
+"""Real processes on loopback. `run_cases.one_of_several` is their side of these tests."""
 
 import json
 import os
@@ -11,15 +11,15 @@ import torch
 
 import mno_ext as mno
 from mno_ext.data import split_data
-from mno_ext.training.team import Team
-from run_cases import decay, first_gradients, one_task_a_row, processes, team_member
+from mno_ext.training.processes import Processes
+from run_cases import decay, first_gradients, one_of_several, one_task_a_row, processes
 
 
 # With three, the order of a sum of gradients changes its rounding.
 @pytest.fixture(scope="module", params=[2, 3])
 def seen(request, tmp_path_factory):
     folder, size = tmp_path_factory.mktemp("team"), request.param
-    team = [processes.Process(target=team_member, args=(r, size, folder)) for r in range(size)]
+    team = [processes.Process(target=one_of_several, args=(r, size, folder)) for r in range(size)]
     for member in team:
         member.start()
     try:
@@ -62,7 +62,7 @@ def test_processes_with_different_data_are_refused(seen):
 def test_shards_partition_the_samples_and_keep_tasks_together():
     samples, tasks, shards = torch.arange(3, 40), torch.arange(40) % 8, []
     for rank in range(3):
-        team = Team()
+        team = Processes()
         team.group, team.rank, team.size = object(), rank, 3
         shards.append(team.shard(samples, tasks))
     assert torch.cat(shards).sort().values.equal(samples)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mno_ext as mno
-from mno_ext.data import dataset, stream, surveys
+from mno_ext.data import dataset, stream, subsets
 from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.training import Interrupted, fit_with_history
 from run_cases import TINY, decay, error, same_bits, signal_at
@@ -25,7 +25,7 @@ def stored(tmp_path, monkeypatch):
 def shrink(monkeypatch, buffer):
     monkeypatch.setattr(stream, "BUFFER_VALUES", buffer)
     monkeypatch.setattr(stream, "VALUES_PER_STEP", buffer // 32)
-    monkeypatch.setattr(surveys, "SURVEY_VALUES", buffer // 4)
+    monkeypatch.setattr(subsets, "SUBSET_VALUES", buffer // 4)
     monkeypatch.setattr(dataset, "CHUNK_VALUES", buffer // 8)
 
 

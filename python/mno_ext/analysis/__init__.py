@@ -1,11 +1,11 @@
 """Use and judge a trained model: predictions, errors, reports, studies, inversion and export."""
 
-from mno_ext.analysis.comparison import Comparison, compare
 from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
-from mno_ext.analysis.inversion import Inversion, InversionWarning, invert
+from mno_ext.analysis.inversion.posterior import Inversion, InversionWarning, invert
 from mno_ext.analysis.prediction import Band, PredictionWarning, predict, predict_band
-from mno_ext.analysis.report import write_report
+from mno_ext.analysis.report.comparison import Comparison, compare
+from mno_ext.analysis.report.page import write_report
 from mno_ext.analysis.studies import Study, study
 
 __all__ = [

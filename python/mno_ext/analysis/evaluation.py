@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.conformal import band_edges, has_bands
+from mno_ext.analysis.bands import band_edges, has_bands
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.data import Dataset, Samples
 from mno_ext.models import OperatorModel

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.conformal import band_edges, check_bands, has_bands
+from mno_ext.analysis.bands import band_edges, check_bands, has_bands
 from mno_ext.data import Dataset, Samples, write_arrays
-from mno_ext.data.arrays import MAX_BYTES
 from mno_ext.data.dataset import CHUNK_VALUES
+from mno_ext.data.formats.arrays import MAX_BYTES
 from mno_ext.models import Affine, OperatorModel
 from mno_ext.models.datasets import check_compatible, output_chunks
 from mno_ext.models.scaling import warp

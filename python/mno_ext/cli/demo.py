@@ -57,7 +57,7 @@ def _unused_folder(folder: Path) -> Path:
 
 
 def _draw(test: Dataset, predicted: Tensor, errors: Tensor, path: Path) -> None:
-    from mno_ext.analysis.plots import field_figure  # only this command pays for matplotlib
+    from mno_ext.analysis.report.plots import field_figure  # only this command pays for matplotlib
 
     assert test.y is not None
     ranking = errors.argsort()

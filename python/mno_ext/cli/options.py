@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mno_ext.data.writer import check_suffix
+from mno_ext.data.formats.writer import check_suffix
 
 T = TypeVar("T")
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mno_ext.analysis import exporting, inversion
+from mno_ext.analysis import exporting
+from mno_ext.analysis.inversion import posterior
 from mno_ext.cli.options import (
     add_command,
     add_data,
@@ -48,7 +49,7 @@ def add_commands(subparsers: Any) -> None:
         default=0.9,
         help="of the intervals; default: 0.9",
     )
-    starts = inversion.STARTS
+    starts = posterior.STARTS
     sub.add_argument(
         "--starts",
         metavar="N",
@@ -85,7 +86,7 @@ def invert(arguments: Namespace) -> None:
             raise ValueError(f"--out must end in .npz, got {arguments.out}")
         prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     results: list[dict[str, Any]] = []
-    for found in inversion.invert_tasks(
+    for found in posterior.invert_tasks(
         *(_load(arguments.model), load_data(arguments.data), arguments.noise),
         bounds=None if None in bounds else bounds,
         coverage=arguments.coverage,
@@ -128,7 +129,7 @@ def _load(path: Path) -> OperatorModel:
     return load(model_file(path))
 
 
-def _table(found: inversion.Inversion) -> str:
+def _table(found: posterior.Inversion) -> str:
     size = len(found.alpha)
     lines = [f"{'':<12}{'estimate':>18}  {100 * found.coverage:g}% interval"]
     for index in range(0, size, math.ceil(size / _SHOWN)):

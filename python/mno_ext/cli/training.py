@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mno_ext import analysis, load, save
-from mno_ext.analysis.comparison import validate
+from mno_ext.analysis.report.comparison import validate
 from mno_ext.cli.outputs import (
     CHECKPOINT_FILE,
     HISTORY_FILE,

@@ -2,8 +2,8 @@
 
 from mno_ext.data.dataset import Dataset, Samples
 from mno_ext.data.files import load_data, save_arrays, save_data
+from mno_ext.data.formats.writer import ArrayWriter, write_arrays
 from mno_ext.data.split import Split, split_data
-from mno_ext.data.writer import ArrayWriter, write_arrays
 
 __all__ = [
     "ArrayWriter",

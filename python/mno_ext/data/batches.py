@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data.dataset import Dataset, Samples
-from mno_ext.data.surveys import inputs_only
+from mno_ext.data.subsets import inputs_only
 
 # Takes an array's name and values in physical units.
 Standardize = Callable[[str, Tensor], Tensor]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.data.arrays import Array, blocks, in_memory
-from mno_ext.data.checks import (
+from mno_ext.data.formats.arrays import Array, blocks, in_memory
+from mno_ext.data.layouts import (
     as_mask,
     as_real,
     as_sizes,

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mno_ext.data.arrays import Array, check_memory
-from mno_ext.data.checks import find_layout
 from mno_ext.data.dataset import DESCRIPTIONS, Dataset, Samples
-from mno_ext.data.source import Source
-from mno_ext.data.writer import VERSION, VERSION_KEY, write_arrays
+from mno_ext.data.formats.arrays import Array, check_memory
+from mno_ext.data.formats.source import Source
+from mno_ext.data.formats.writer import VERSION, VERSION_KEY, write_arrays
+from mno_ext.data.layouts import find_layout
 
 NAMES = (*Samples._fields, *DESCRIPTIONS)
 # Above this, the arrays of a format that can be read in pieces stay on disk.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.data.arrays import Array
+from mno_ext.data.formats.arrays import Array
 
 # Reading through a gap of up to this size costs less than another call of the library.
 _GAP_BYTES = 128 << 10

@@ -1,8 +1,8 @@
 """The four models, their scaling and their file."""
 
+from .agreement import CheckResult, self_check
 from .architectures import MNO, MODELS, DeepONetC, MIONet, SeparableMNO
 from .base import OperatorModel
-from .check import CheckResult, self_check
 from .networks import MLP, ConvBranch
 from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, Scaling, choose_knees, warp

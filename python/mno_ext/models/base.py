@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
-from . import arguments, derivatives, pipeline, shapes
+from . import calls, derivatives, hyperparameters, pipeline
 from .networks import MLP, ConvBranch
 from .pattern import Pattern
 from .periodic import Periodicity
@@ -85,24 +85,26 @@ class OperatorModel(nn.Module):
             )
         if clip is not None and not 0 < clip < math.inf:
             raise ValueError(f"clip must be a positive, finite number or None, got {clip!r}")
-        self.alpha_dim = None if alpha_dim is None else arguments.count("alpha_dim", alpha_dim)
-        self.u_dim = None if u_dim is None else arguments.count("u_dim", u_dim)
-        self.x_dim = arguments.count("x_dim", x_dim)
-        self.width = arguments.per_network("width", width, least=(1, 1, 1))
-        self.depth = arguments.per_network("depth", depth, least=(0, 0, 1))
+        self.alpha_dim = (
+            None if alpha_dim is None else hyperparameters.count("alpha_dim", alpha_dim)
+        )
+        self.u_dim = None if u_dim is None else hyperparameters.count("u_dim", u_dim)
+        self.x_dim = hyperparameters.count("x_dim", x_dim)
+        self.width = hyperparameters.per_network("width", width, least=(1, 1, 1))
+        self.depth = hyperparameters.per_network("depth", depth, least=(0, 0, 1))
         self.alpha_shape, self.u_shape = (
-            arguments.grid("alpha_shape", alpha_shape),
-            arguments.grid("u_shape", u_shape),
+            hyperparameters.grid("alpha_shape", alpha_shape),
+            hyperparameters.grid("u_shape", u_shape),
         )
         self.grids: dict[str, tuple[int, ...]] = {}
-        self.periodic = arguments.periods(periodic, self.x_dim)
+        self.periodic = hyperparameters.periods(periodic, self.x_dim)
         self.activation = activation
-        self.fourier_features = arguments.count("fourier_features", fourier_features, least=0)
+        self.fourier_features = hyperparameters.count("fourier_features", fourier_features, least=0)
         self.clip = None if clip is None else float(clip)
-        self.channels = None if channels is None else arguments.count("channels", channels)
+        self.channels = None if channels is None else hyperparameters.count("channels", channels)
         ranks = self.default_ranks if ranks is None else ranks
         entries = ranks if isinstance(ranks, Sequence) else [ranks]
-        self.ranks = tuple(arguments.count("each rank", rank) for rank in entries)
+        self.ranks = tuple(hyperparameters.count("each rank", rank) for rank in entries)
         if len(self.ranks) not in self.rank_counts:
             raise ValueError(
                 f"{type(self).__name__} takes ranks like {self.default_ranks}, got {ranks!r}"
@@ -244,7 +246,7 @@ class OperatorModel(nn.Module):
         self.check_grids(alpha_shape, u_shape)
         for name, shape in (("alpha", alpha_shape), ("u", u_shape)):
             if shape is not None:
-                grid = tuple(arguments.count(f"each size in {name}_shape", n) for n in shape)
+                grid = tuple(hyperparameters.count(f"each size in {name}_shape", n) for n in shape)
                 if math.prod(grid) != (size := getattr(self, f"{name}_dim")):
                     raise ValueError(f"{name}_shape {grid} does not match {name}_dim={size}")
                 self.grids[name] = grid
@@ -309,7 +311,7 @@ class OperatorModel(nn.Module):
         # float32 cannot hold every float64 output, so those are scaled and clipped outside it.
         given = [tensor for tensor in (alpha, u, x, target) if tensor is not None]
         if target is not None:
-            shapes.check_target(target, leading + trailing, like.device)
+            calls.check_target(target, leading + trailing, like.device)
         wide = like.dtype != torch.float64 and any(t.dtype == torch.float64 for t in given)
 
         scaling = None if standardized else self.scaling

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops import reference
-from . import arguments, pipeline
+from . import hyperparameters, pipeline
 from .networks import fusable_weights
 from .slopes import hidden_slopes
 
@@ -45,7 +45,7 @@ def _orders(order: Any, x_dim: int) -> list[int]:
             f"order must give one count for each of the {x_dim} axes of x, "
             f"like {(0,) * (x_dim - 1) + (2,)}; got {order!r}"
         )
-    return [arguments.count("each order", each, least=0) for each in orders]
+    return [hyperparameters.count("each order", each, least=0) for each in orders]
 
 
 def _along(basis: Basis, direction: Tensor) -> Basis:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops import reference
 from ..ops.broadcast import Pairing, reshaped
-from . import shapes
+from . import calls
 from .networks import fusable_weights
 from .scaling import Affine
 
@@ -29,10 +29,10 @@ def check_call(
     model: "OperatorModel", alpha: Tensor | None, u: Tensor | None, x: Tensor, device: torch.device
 ) -> list[int]:
     """The output's leading axes, if the arguments suit the model."""
-    shapes.check_input("alpha", alpha, model.alpha_dim, device)
-    shapes.check_input("u", u, model.u_dim, device)
-    shapes.check_input("x", x, model.x_dim, device)
-    return shapes.leading_shape(alpha, u, x)
+    calls.check_input("alpha", alpha, model.alpha_dim, device)
+    calls.check_input("u", u, model.u_dim, device)
+    calls.check_input("x", x, model.x_dim, device)
+    return calls.leading_shape(alpha, u, x)
 
 
 def standardize(affine: Affine | None, values: Tensor | None) -> Tensor | None:
@@ -47,7 +47,7 @@ def group_points(
     points = x.shape[-2]
     x = pairing.arrange(x, pairing.groups, points, x.shape[-1]) if x.ndim > 2 else x[None]
     if mask is not None:
-        mask = shapes.expand_mask(mask, [*leading, points], x.device)
+        mask = calls.expand_mask(mask, [*leading, points], x.device)
         mask = pairing.arrange(mask, pairing.groups, pairing.right, points)
         padding = 0 if affine is None else affine.low  # in place of what may be NaN
         x = torch.where(mask.any(1).unsqueeze(-1), x, padding)

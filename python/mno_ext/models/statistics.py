@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # These bound the time and the size of the result, whatever the size of the data.
 PRIOR_TASKS, MAX_RANK = 512, 64
 HELD_OUT_TASKS, INPUTS, POINTS = 32, 4, 192
-CROWD_POINTS = 1024
+CORRELATED_POINTS = 1024
 # A direction in which tasks vary less than this, relative to the largest, is rounding.
 _NEGLIGIBLE = 1e-4
 # Standardized distances: the edges of the bins of a correlogram, and the lengths that are tried.
@@ -33,7 +33,7 @@ def principal_axes(tasks: Tensor) -> tuple[Tensor, Tensor]:
     return mean, axes @ centred if wide else axes * variances[kept, None].sqrt()
 
 
-def crowding(x: Tensor, mask: Tensor, length: float) -> Tensor:
+def correlated_counts(x: Tensor, mask: Tensor, length: float) -> Tensor:
     """(I, J): how many of an experiment's readings share each reading's model error.
 
     These are the row sums of the errors' correlation matrix. Multiplying each variance by its sum
@@ -43,7 +43,7 @@ def crowding(x: Tensor, mask: Tensor, length: float) -> Tensor:
     for row, points, counted in zip(counts, x.expand(len(mask), -1, -1), mask, strict=True):
         if counted.any():
             points = points[counted]
-            some = points[_some(len(points), CROWD_POINTS)]
+            some = points[_some(len(points), CORRELATED_POINTS)]
             near = [_correlation(torch.cdist(p, some), length).mean(1) for p in points.split(2048)]
             row[counted] = (len(points) * torch.cat(near)).clamp(min=1)
     return counts
@@ -126,7 +126,7 @@ def measure_tasks(model: OperatorModel, data: "Dataset", split: "Split") -> Task
     length = _length([(x[0, mask[0]], e[0, mask[0]] / error) for x, mask, e, _ in trials])
     offsets = []
     for x, mask, errors, slopes in trials:  # the first step of inverting exact readings
-        weight = mask[..., None] / (error * crowding(x, mask, length).sqrt()[..., None])
+        weight = mask[..., None] / (error * correlated_counts(x, mask, length).sqrt()[..., None])
         jacobian = (slopes * weight).flatten(1)
         precision = jacobian @ jacobian.T + torch.eye(len(basis))
         offsets.append(torch.linalg.solve(precision, jacobian @ (errors * weight).flatten()))

@@ -47,7 +47,7 @@ def _only(wanted: Sequence[bool], gradients: Sequence[Tensor | None]) -> Gradien
     return tuple(g if w else None for g, w in zip(gradients, wanted, strict=True))
 
 
-class Samples(torch.autograd.Function):
+class SampleStage(torch.autograd.Function):
     """apply(settings, len(alpha_branch), plan, head, theta, *alpha_branch, *u_branch)"""
 
     @staticmethod
@@ -57,7 +57,9 @@ class Samples(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Settings, split: int, *tensors: Tensor) -> Tensor:
-        coefficients, *kept = native.samples(*Samples._arguments(split, tensors), *settings.codes())
+        coefficients, *kept = native.samples(
+            *SampleStage._arguments(split, tensors), *settings.codes()
+        )
         ctx.settings, ctx.split = settings, split
         ctx.save_for_backward(*kept, *tensors)
         return coefficients
@@ -70,16 +72,16 @@ class Samples(torch.autograd.Function):
         if _must_stay_differentiable(gradient):
 
             def composed(*inputs: Tensor) -> Tensor:
-                arguments = (*Samples._arguments(split, inputs), settings.activation)
+                arguments = (*SampleStage._arguments(split, inputs), settings.activation)
                 return reference.sample_stage(*arguments)
 
             return None, None, *_pull_back(composed, tensors, wanted, gradient)
-        call = (*Samples._arguments(split, tensors), *settings.codes())
+        call = (*SampleStage._arguments(split, tensors), *settings.codes())
         found = native.samples_backward([gradient, *kept], wanted[3], wanted[3 + split], *call)
         return None, None, *_only(wanted, [None, *found])
 
 
-class Points(torch.autograd.Function):
+class PointStage(torch.autograd.Function):
     """apply(settings, grad mode, frequencies, table, mask, target, x, coefficients, *layers)"""
 
     @staticmethod
@@ -91,7 +93,7 @@ class Points(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Settings, grad_mode: bool, *tensors: Tensor) -> Tensor:
-        call, target = Points._call(settings, tensors), tensors[3]
+        call, target = PointStage._call(settings, tensors), tensors[3]
         if target is None:
             result, found = native.points(*call), []
         else:
@@ -121,6 +123,6 @@ class Points(torch.autograd.Function):
             scaled = iter(torch._foreach_mul([g for g in found if g.numel()], gradient))
             found = [next(scaled) if g.numel() else None for g in found]
         else:
-            call = Points._call(settings, tensors)
+            call = PointStage._call(settings, tensors)
             found = [None, *native.points_backward(gradient, wanted[4], *call)]
         return None, None, *_only(wanted, [None, None, None, *found])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import choice, crossover, libraries, reference
-from .autograd import Points, Samples, Settings
+from .autograd import PointStage, SampleStage, Settings
 
 
 def _obstacle(
@@ -84,7 +84,7 @@ def _samples(
             left, right = ([reference.features(b, activation).to(head.dtype)] for b in branches)
             return _samples(backend, left, right, head, theta, plan, activation)
         return reference.sample_stage(alpha_branch, u_branch, head, theta, plan, activation)
-    return Samples.apply(
+    return SampleStage.apply(
         *(Settings(activation, precision), len(alpha_branch)),
         *(plan, head, theta, *alpha_branch, *u_branch),
     )
@@ -115,7 +115,7 @@ def _points(
             *(x, coefficients, layers, frequencies, table, target, mask),
             *(activation, clip),
         )
-    return Points.apply(
+    return PointStage.apply(
         *(Settings(activation, precision, clip), torch.is_grad_enabled()),
         *(frequencies, table, mask, target, x, coefficients, *layers),
     )

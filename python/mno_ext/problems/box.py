@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import whole
+from ._numbers import whole
 
 MAX_GRID_POINTS = 2**24
 

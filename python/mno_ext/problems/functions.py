@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._checks import positive, whole
+from ._numbers import positive, whole
 from .box import Box
 
 MAX_MODES = 2**16

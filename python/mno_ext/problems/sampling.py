@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data import Dataset, write_arrays
-from ._checks import positive, whole
+from ._numbers import positive, whole
 from .box import Box
 from .functions import Functions
 from .problem import Distribution, Problem

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..models import MLP, ConvBranch, OperatorModel
-from ._checks import positive
 from ._parts import network_rows, networks, peaks
+from ._ranges import positive
 
 OUTPUT_MARGIN = 1e-4  # relative; keeps a rescaled output inside under another order of summation
 THETA_AXES = {"l": 0, "b": 1, "tau": 2}

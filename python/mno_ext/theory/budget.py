@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ._checks import counting, non_negative, norm_exponent, one_of, positive
+from ._ranges import counting, non_negative, norm_exponent, one_of, positive
 from .bumps import Bumps, ProductBumps, SimplexBumps
 from .spaces import Cover, LipschitzSpace
 

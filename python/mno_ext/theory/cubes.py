@@ -8,7 +8,7 @@ import scipy  # its slow subpackages load at their first use
 import torch
 from torch import Tensor
 
-from ._checks import counting, norm_exponent, one_of, positive
+from ._ranges import counting, norm_exponent, one_of, positive
 from .spaces import Cover, Functions, LipschitzSpace, as_points, tensor_grid
 
 

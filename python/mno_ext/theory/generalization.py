@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 
 import scipy  # its slow subpackages load at their first use
 
-from ._checks import counting, non_negative, one_of, positive
+from ._ranges import counting, non_negative, one_of, positive
 from .rates import Rate, exp_or_inf, log_inverse, log_ratio
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ._checks import one_of, positive
+from ._ranges import one_of, positive
 from .cubes import Cube
 from .spaces import Functions, Operator
 

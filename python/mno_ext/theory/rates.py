@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import scipy  # its slow subpackages load at their first use
 
-from ._checks import counting, one_of, positive
+from ._ranges import counting, one_of, positive
 
 STRATEGIES = ("nested", "parallel")
 _LOG_FLOAT_MAX = math.log(sys.float_info.max)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ._checks import non_negative
+from ._ranges import non_negative
 
 
 class ReluNetwork(nn.Module):

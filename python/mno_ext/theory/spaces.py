@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._checks import counting, non_negative, norm_exponent, positive
+from ._ranges import counting, non_negative, norm_exponent, positive
 
 Functions = Callable[[Tensor], Tensor]
 """A batch of B functions: points (n, d) to values (B, n), in float64."""

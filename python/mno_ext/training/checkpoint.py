@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mno_ext._files import atomic_write
 from mno_ext.data import Dataset
-from mno_ext.training.team import Team
+from mno_ext.training.processes import Processes
 
 FORMAT_VERSION = 1
 _KEY = "mno_ext_checkpoint"
@@ -113,9 +113,9 @@ def differences(there: State, here: State) -> str:
 class Checkpoints:
     """Reads and writes a run's checkpoint, if it has a `path`, and notes signals to stop."""
 
-    def __init__(self, path: Path | None, resume: bool, team: Team) -> None:
-        self.path, self.team = path, team
-        self.saved = None if path is None else team.lead(lambda: _open(path, resume))
+    def __init__(self, path: Path | None, resume: bool, processes: Processes) -> None:
+        self.path, self.processes = path, processes
+        self.saved = None if path is None else processes.lead(lambda: _open(path, resume))
         self.header: State = {}
         self.signal = 0
         self.next_time = time.perf_counter() + INTERVAL
@@ -123,7 +123,7 @@ class Checkpoints:
     def identify(self, data: dict[str, str], settings: State, cores: int) -> None:
         """Name the run, and refuse a checkpoint or a leader with other data or settings."""
         self.header = json.loads(json.dumps({"data": data, "settings": settings, "cores": cores}))
-        for rank, other in enumerate(headers := self.team.gather(self.header)):
+        for rank, other in enumerate(headers := self.processes.gather(self.header)):
             _refuse_unlike(headers[0], other, f"process {rank} differs from process 0 in its")
         if self.saved is not None:
             _refuse_unlike(self.saved, self.header, f"cannot resume: {self.path} has other")
@@ -136,7 +136,7 @@ class Checkpoints:
         assert self.path is not None
         path, start = self.path, time.perf_counter()
         try:
-            self.team.lead(lambda: write_state(self.header | state, path))
+            self.processes.lead(lambda: write_state(self.header | state, path))
         except OSError as error:
             if needed:
                 raise

@@ -13,7 +13,7 @@ from mno_ext.models import OperatorModel
 PRUNING_STARTS, PRUNING_ENDS, CUTS = 0.1, 0.6, 50
 
 
-class Bounds(Protocol):
+class Projection(Protocol):
     """What training needs of `mno_ext.theory.Bounds`."""
 
     @property
@@ -35,7 +35,7 @@ class Constraints:
     of them are left, quickly at first (the cubic schedule of Zhu and Gupta, 2017)."""
 
     def __init__(
-        self, model: OperatorModel, bounds: Bounds | None = None, density: float | None = None
+        self, model: OperatorModel, bounds: Projection | None = None, density: float | None = None
     ) -> None:
         self.model, self.bounds = model, bounds
         self.theta = None if density is None else model.theta

@@ -29,7 +29,7 @@ ADAPTING_SAMPLES = 30
 
 
 @dataclass(frozen=True)
-class Size:
+class Preset:
     """A separable model, a batch for shared points and a rate that suit each other."""
 
     ranks: tuple[int, int, int]
@@ -38,9 +38,9 @@ class Size:
     learning_rate: float
 
 
-SMALL = Size((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512), 0.014)
-MEDIUM = Size((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768), 0.014)
-LARGE = Size((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024), 0.008)
+SMALL = Preset((16, 64, 64), (64, 64, 64), BatchShape(32, 8, 512), 0.014)
+MEDIUM = Preset((16, 64, 96), (64, 128, 128), BatchShape(32, 16, 768), 0.014)
+LARGE = Preset((16, 128, 128), (128, 192, 256), BatchShape(64, 8, 1024), 0.008)
 # A task that is a function changes y in more ways than a few parameters do.
 LARGE_RANKS_FOR_A_FUNCTION = (32, 112, 96)
 # A larger model is more accurate once it gets enough steps: from these seconds of one core on,
@@ -66,7 +66,7 @@ def count_cores(device: torch.device) -> int:
     return min(4, torch.get_num_threads()) if device.type == "cpu" else 4
 
 
-def choose_size(train: Tensor, budget: Budget, cores: int) -> Size:
+def choose_size(train: Tensor, budget: Budget, cores: int) -> Preset:
     if budget.seconds is None:
         work, medium, large = float(budget.steps or 0), MEDIUM_STEPS, LARGE_STEPS
     else:
@@ -76,7 +76,7 @@ def choose_size(train: Tensor, budget: Budget, cores: int) -> Size:
     return MEDIUM if work >= medium else SMALL
 
 
-def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Size) -> Recipe:
+def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Preset) -> Recipe:
     if keeps_shared_points(data):
         batch, validation = size.batch, BatchShape(64, 8, 2048)
         if len(train) < FEW_SAMPLES:
@@ -102,7 +102,7 @@ def new_model(
     data: Dataset,
     train: Tensor,
     given: dict[str, Any],
-    size: Size = SMALL,
+    size: Preset = SMALL,
     convolutions: bool = True,
 ) -> OperatorModel:
     """The model that `name` stands for, with the `given` arguments in place of the defaults."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
-from mno_ext.data.surveys import random_part
+from mno_ext.data.subsets import random_part
 from mno_ext.models import OperatorModel, TaskStatistics, measure_tasks
 from mno_ext.models.datasets import output_chunks
 from mno_ext.models.statistics import HELD_OUT_TASKS

@@ -27,9 +27,9 @@ from mno_ext.training.loop import Trainer
 from mno_ext.training.objective import Objective
 from mno_ext.training.options import Options
 from mno_ext.training.physics import PhysicsLoss
+from mno_ext.training.processes import Processes, join_processes, local_device
 from mno_ext.training.scaling import scale_model
 from mno_ext.training.soap import Soap
-from mno_ext.training.team import Team, join_team, local_device
 
 _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
@@ -79,19 +79,19 @@ def fit_with_history(
     )
     # First weights, and dropout, draw from the global generators.
     with (
-        join_team(given.distributed, device) as team,
+        join_processes(given.distributed, device) as processes,
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.enable_grad(),
     ):
         path = None if given.checkpoint is None else Path(given.checkpoint)
-        checkpoints = Checkpoints(path, given.resume, team)
+        checkpoints = Checkpoints(path, given.resume, processes)
         if unlimited and (saved := checkpoints.saved):
             budget.seconds, budget.steps = saved["settings"]["seconds"], saved["settings"]["steps"]
-        return _Run(data, model, given, budget, device, team, checkpoints).complete()
+        return _Run(data, model, given, budget, device, processes, checkpoints).complete()
 
 
 class _Run:
-    """A resumed run, and each process of a team, repeats these choices and gets the same."""
+    """A resumed run, and each of several processes, repeats these choices and gets the same."""
 
     def __init__(
         self,
@@ -100,13 +100,13 @@ class _Run:
         options: Options,
         budget: Budget,
         device: torch.device,
-        team: Team,
+        processes: Processes,
         checkpoints: Checkpoints,
     ) -> None:
         self.data, self.options, self.budget, self.device = data, options, budget, device
-        self.team, self.checkpoints, saved = team, checkpoints, checkpoints.saved
+        self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
         self.split, self.held = _split(data, model, options)
-        cores = saved["cores"] if saved else team.lead(lambda: defaults.count_cores(device))
+        cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
         size = defaults.choose_size(self.split.train, budget, cores)
         torch.default_generator.manual_seed(options.seed)
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
@@ -121,15 +121,15 @@ class _Run:
             self.recipe = replace(self.recipe, weight_decay=0.0)
         if options.learning_rate is not None:
             self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
-        self.samples = team.shard(self.split.train, data.task_ids())
-        if checkpoints.path is not None or team.size > 1:
+        self.samples = processes.shard(self.split.train, data.task_ids())
+        if checkpoints.path is not None or processes.size > 1:
             settings = self._settings()
             checkpoints.identify(
                 describe_data(data), settings.pop("architecture") | settings, cores
             )
 
     def complete(self) -> tuple[OperatorModel, History]:
-        options, team, saved = self.options, self.team, self.checkpoints.saved
+        options, processes, saved = self.options, self.processes, self.checkpoints.saved
         trainer = self._trainer()
         reserve = 0.0
         if self.budget.seconds is not None:
@@ -142,7 +142,7 @@ class _Run:
         rate = self.recipe.learning_rate
         if self.origin is not None and options.learning_rate is None:
             rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
-        if speaks := options.progress and team.rank == 0:
+        if speaks := options.progress and processes.rank == 0:
             print(f"Validating on {self.split.description}.", file=sys.stderr)
             if options.resume:
                 found = (
@@ -154,7 +154,7 @@ class _Run:
         self.model.bands = None
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
             trainer.run(rate, reserve, self.checkpoints, bar)
-        team.align(trainer.optimiser.parameters)
+        processes.align(trainer.optimiser.parameters)
         model = finish(self.model, self.data, self.split, self.held, options)
         settings = self._settings() | {
             "learning_rate": rate,
@@ -166,10 +166,10 @@ class _Run:
         return model, History(settings, self.split, trainer.records)
 
     def _trainer(self) -> Trainer:
-        model, data, split, team = self.model, self.data, self.split, self.team
+        model, data, split, processes = self.model, self.data, self.split, self.processes
         options, recipe = self.options, self.recipe
         constraints = Constraints(model, options.bounds, options.density)
-        seed = options.seed + (team.rank << 32)
+        seed = options.seed + (processes.rank << 32)
         unlabelled, is_new = [each.data for each in options.equations], model.scaling is None
         for each in unlabelled:
             check_compatible(model, each)
@@ -191,7 +191,9 @@ class _Run:
         if saved:  # other threads or processors would find other bases
             named = saved["subspaces"]
         else:
-            named = team.lead(lambda: start.find_subspaces(model, data, split.train, unlabelled))
+            named = processes.lead(
+                lambda: start.find_subspaces(model, data, split.train, unlabelled)
+            )
         self.checkpoints.header["subspaces"] = named
         subspaces: dict[Tensor, Tensor] = {
             model.get_parameter(name): basis.to(self.device).contiguous()
@@ -201,8 +203,8 @@ class _Run:
             start.start_inside_subspaces(subspaces)
         if is_new and model.clip is not None:
             start.start_inside_clip(model, train)
-        if team.rank:
-            torch.default_generator.manual_seed(seed + team.rank)  # it reads only the low bits
+        if processes.rank:
+            torch.default_generator.manual_seed(seed + processes.rank)  # it reads only the low bits
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
         optimiser = Soap(
@@ -211,8 +213,8 @@ class _Run:
             betas=recipe.betas,
             weight_decay=recipe.weight_decay,
         )
-        objective = Objective(model, physics, team.size * len(self.samples) / len(split.train))
-        return Trainer(objective, optimiser, constraints, train, validation, self.budget, team)
+        objective = Objective(model, physics, processes.size * len(self.samples) / len(split.train))
+        return Trainer(objective, optimiser, constraints, train, validation, self.budget, processes)
 
     def _unlabelled_samples(self) -> list[Tensor]:
         """For each equation, those that are not held out: a residual teaches them as labels do."""
@@ -250,7 +252,7 @@ class _Run:
             "physics": equations or None,
             "coverage": options.coverage and float(options.coverage),
             "streamed": needs_streaming(self.data, self.split.train),
-            "processes": self.team.size,
+            "processes": self.processes.size,
         }
 
 

@@ -20,8 +20,8 @@ from mno_ext.training.checkpoint import Checkpoints, Interrupted, State
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.history import Record
 from mno_ext.training.objective import Objective
+from mno_ext.training.processes import Processes
 from mno_ext.training.soap import Soap
-from mno_ext.training.team import Team
 
 WARM_UP_STEPS = 50
 # A run validates this many times at most, and at most once in so many steps.
@@ -97,7 +97,7 @@ class _Position:
 
 
 class Trainer:
-    """Whatever depends on a clock or a signal is agreed in the team, so no process leaves early."""
+    """Whatever depends on a clock or a signal is agreed, so that no process leaves early."""
 
     def __init__(
         self,
@@ -107,12 +107,17 @@ class Trainer:
         train: Batches | StreamedBatches,
         validation: Batches,
         budget: Budget,
-        team: Team,
+        processes: Processes,
     ) -> None:
         self.model, self.physics = objective.model, objective.physics
-        self.objective = team.wrap(objective)
+        self.objective = processes.wrap(objective)
         self.optimiser, self.constraints = optimiser, constraints
-        self.train, self.validation, self.budget, self.team = train, validation, budget, team
+        self.train, self.validation, self.budget, self.processes = (
+            train,
+            validation,
+            budget,
+            processes,
+        )
         self.records: list[Record] = []
         self.best_weights = _weights(self.model)
         self.average = _Average(optimiser.parameters)
@@ -121,11 +126,11 @@ class Trainer:
         self.at = _Position(first_loss=self._validation_loss())
         self.validation_seconds = budget.elapsed() - before
         if self.physics is not None:
-            self.physics.balance(team)
+            self.physics.balance(processes)
 
     def offer_start(self) -> None:
         """Let the weights as they are be the result, if training finds no better."""
-        (loss,) = self.team.mean(float(self._backward(self.train.draw())))
+        (loss,) = self.processes.mean(float(self._backward(self.train.draw())))
         self.model.zero_grad()
         eligible = self.constraints.met and self.constraints.bounds is None
         self.records.append(Record(0, self.budget.elapsed(), loss, self.at.first_loss, eligible))
@@ -144,7 +149,7 @@ class Trainer:
                     warm_up = min(1.0, max((at.step + 1) / WARM_UP_STEPS, 5 * at.share))
                     self.optimiser.step(rate * warm_up * (1 - at.share))
                     at.step += 1
-                    at.share, signal, due = self.team.largest(
+                    at.share, signal, due = self.processes.largest(
                         used(at.step), checkpoints.signal, checkpoints.due()
                     )
                     self.constraints.apply(batch, at.share)
@@ -167,16 +172,16 @@ class Trainer:
         return data_loss
 
     def _validation_loss(self) -> float:
-        return self.team.mean(validation_loss(self.model, self.validation))[0]
+        return self.processes.mean(validation_loss(self.model, self.validation))[0]
 
     def _validate(self, batch: Samples) -> str:
         at = self.at
-        self.team.align(self.optimiser.parameters + self.average.means)
+        self.processes.align(self.optimiser.parameters + self.average.means)
         # At the end the rate is zero, so the last weights have no noise to average away.
         with self.average.in_place() if at.share < 1 else nullcontext():
             self.constraints.apply(batch, at.share)
             held_out = self._validation_loss()
-            (loss,) = self.team.mean(float(self.total) / (at.step - at.validated_step))
+            (loss,) = self.processes.mean(float(self.total) / (at.step - at.validated_step))
             record = Record(at.step, self.budget.elapsed(), loss, held_out, self.constraints.met)
             _check_convergence(record, at.first_loss if at.share >= 1 else math.inf)
             earlier = (other.validation_loss for other in self.records if other.eligible)
@@ -187,7 +192,7 @@ class Trainer:
         self.total.zero_()
         self.average = _Average(self.optimiser.parameters)
         if self.physics is not None:
-            self.physics.balance(self.team)
+            self.physics.balance(self.processes)
         self.model.train()
         return f"step {at.step}, loss {loss:.2e}, validation {held_out:.2e}"
 
@@ -209,11 +214,13 @@ class Trainer:
             "seconds": self.budget.elapsed(),
             "records": [asdict(record) for record in self.records],
             "best": self.best_weights,
-            "processes": {str(rank): state for rank, state in enumerate(self.team.gather(own))},
+            "processes": {
+                str(rank): state for rank, state in enumerate(self.processes.gather(own))
+            },
         }
 
     def load_state_dict(self, state: State) -> None:
-        if self.team.size > 1:  # DDP reorders its sums after one step, which changes the rounding
+        if self.processes.size > 1:  # DDP reorders its sums after a step, and so rounds anew
             self._backward(self.train.draw())
             self.model.zero_grad()
         for name, part in self._shared_parts().items():
@@ -221,7 +228,7 @@ class Trainer:
         self.at, self.best_weights = _Position(**state["position"]), state["best"]
         self.records = [Record(**record) for record in state["records"]]
         self.budget.started -= state["seconds"]
-        own, device = state["processes"][str(self.team.rank)], self.validation.device
+        own, device = state["processes"][str(self.processes.rank)], self.validation.device
         self.train.load_state_dict(own["batches"])
         if self.physics is not None:
             self.physics.load_state_dict(own["physics"])

@@ -8,7 +8,7 @@ from mno_ext.training.physics import PhysicsLoss
 
 
 class Objective(nn.Module):
-    """`weight` is this process's number of samples over the mean of its team's."""
+    """`weight` is this process's number of samples over the mean number."""
 
     def __init__(self, model: OperatorModel, physics: PhysicsLoss | None, weight: float) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ import torch
 from mno_ext.data import Dataset
 from mno_ext.models import MODELS, OperatorModel
 from mno_ext.models.datasets import check_compatible
-from mno_ext.training.constraints import Bounds
+from mno_ext.training.constraints import Projection
 from mno_ext.training.physics import Physics
 
 
@@ -24,7 +24,7 @@ class Options:
     seed: int = 0
     device: str | torch.device | None = None
     learning_rate: float | None = None
-    bounds: Bounds | None = None
+    bounds: Projection | None = None
     density: float | None = None
     physics: Physics | Sequence[Physics] | None = None
     coverage: float | None = None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel
-from mno_ext.training.team import Team
+from mno_ext.training.processes import Processes
 
 # Samples and points in a step. The trunk is differentiated once for each distinct point.
 SHARED_POINTS, OWN_POINTS = (64, 128), (32, 16)
@@ -68,10 +68,10 @@ class PhysicsLoss:
         ]
         return torch.stack([loss.to(self.model._like().dtype) for loss in losses]).sum()
 
-    def balance(self, team: Team) -> None:
+    def balance(self, processes: Processes) -> None:
         """Measure the sensitivities at the present weights."""
         self.model.eval()
-        self.sensitivities = [team.mean(*self._sensitivities(*term)) for term in self.terms]
+        self.sensitivities = [processes.mean(*self._sensitivities(*term)) for term in self.terms]
         self.model.train()
 
     def _sensitivities(self, term: Physics, samples: Tensor) -> list[float]:

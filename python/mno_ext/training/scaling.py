@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.data.surveys import inputs_only, random_part, survey
+from mno_ext.data.subsets import bounded_part, inputs_only, random_part
 from mno_ext.models import MLP, Affine, OperatorModel, Scaling, choose_knees, warp
 from mno_ext.training.structure import coordinate_knees
 
@@ -103,7 +103,7 @@ def _input_affine(
     sources = [(inputs_only(data), samples) for data, samples in sources]
     if getattr(sources[0][0], name) is None:
         return None
-    some = [(data, random_part(survey(data, samples), EXAMPLES)) for data, samples in sources]
+    some = [(data, random_part(bounded_part(data, samples), EXAMPLES)) for data, samples in sources]
     rows = torch.cat(list(_columns(name, some)))
     parts = _parts(sources[0][0], name, rows)
     knee = _input_knees(rows, parts) if may_warp else None
@@ -119,7 +119,7 @@ def _columns(name: str, sources: Sequence[tuple[Dataset, Tensor]]) -> Iterator[T
     for data, samples in sources:
         if name == "x" and data.shared_points and data.mask is None:
             samples = samples[:1]
-        for chunk in data.chunks(survey(data, samples)):
+        for chunk in data.chunks(bounded_part(data, samples)):
             yield chunk.columns(name)
 
 

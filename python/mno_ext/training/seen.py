@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.data.surveys import inputs_only, random_part, survey
+from mno_ext.data.subsets import bounded_part, inputs_only, random_part
 from mno_ext.models import OperatorModel, Seen
 
 # A model remembers this many at most, which adds 64 kB to its file.
@@ -69,7 +69,7 @@ def remember(model: OperatorModel, sources: Sequence[Source]) -> None:
     name, keys = unit_of(model), [] if model.seen is None else [model.seen.keys]
     for data, samples in sources:
         some = random_part(_distinct(name, data, samples)[0], MAX_SEEN)
-        keys.append(row_keys(model, name, data, survey(inputs_only(data), some)))
+        keys.append(row_keys(model, name, data, bounded_part(inputs_only(data), some)))
     model.seen = Seen(torch.cat(keys).unique()[:MAX_SEEN].clone())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.data.stream import StreamedBatches, needs_streaming
-from mno_ext.data.surveys import inputs_only, survey
+from mno_ext.data.subsets import bounded_part, inputs_only
 from mno_ext.models import MLP, OperatorModel
 from mno_ext.models.scaling import warp
 from mno_ext.training import defaults
@@ -50,7 +50,7 @@ def validation_batches(
     model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
 ) -> Batches:
     stride = math.ceil(len(samples) / defaults.VALIDATION_SAMPLES)
-    return _batches(model, data, survey(data, samples[::stride]), shape, seed)
+    return _batches(model, data, bounded_part(data, samples[::stride]), shape, seed)
 
 
 def find_subspaces(
@@ -65,7 +65,7 @@ def find_subspaces(
             view = inputs_only(source)
             if (getattr(model, f"{other}_dim") or 0) > MAX_SUBSPACE_INPUTS:
                 setattr(view, other, None)
-            for chunk in view.chunks(survey(view, samples)):
+            for chunk in view.chunks(bounded_part(view, samples)):
                 pieces.append(_standardize(model, name, chunk.columns(name)).to(model._like()))
         rows[name] = torch.cat(pieces) if pieces else None
     found = input_subspaces(model, rows["alpha"], rows["u"])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.data.surveys import random_part
+from mno_ext.data.subsets import random_part
 from mno_ext.models import MLP, OperatorModel, choose_knees, warp
 
 # Far above Nyquist's 2, because the trunk forms harmonics of its features. At 5, the error

@@ -90,7 +90,7 @@ def write_results(folder: Path, study: Study) -> None:
 
 
 def _figure(study: Study) -> "Figure":
-    from mno_ext.analysis import plots  # loads matplotlib
+    from mno_ext.analysis.report import plots  # loads matplotlib
 
     figure, (row,) = plots.panels(1, len(study.sweep), 4.0)
     everything = np.array([[entry["low"], entry["high"]] for entry in study.rows()])

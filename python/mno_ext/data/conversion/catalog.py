@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mno_ext.data.arrays import Array, Index, ReadOptions, in_memory, unreadable
 from mno_ext.data.files import listed
-from mno_ext.data.source import Source
-from mno_ext.data.tables import joined
+from mno_ext.data.formats.arrays import Array, Index, ReadOptions, in_memory, unreadable
+from mno_ext.data.formats.source import Source
+from mno_ext.data.formats.tables import joined
 
 FILENAME = "filename@"
 _UNSIGNED = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25

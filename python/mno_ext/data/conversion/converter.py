@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mno_ext.data.arrays import ReadOptions, blocks
-from mno_ext.data.checks import real_dtype
 from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match, Unit
 from mno_ext.data.conversion.inference import infer_axes
 from mno_ext.data.conversion.parts import BLOCK_VALUES, Part
 from mno_ext.data.conversion.rows import Views
 from mno_ext.data.conversion.specs import CHANNEL, FILE, INPUTS, Request, Spec, parse_spec
 from mno_ext.data.conversion.views import View, bind, one_hot
-from mno_ext.data.writer import ArrayWriter, write_arrays
+from mno_ext.data.formats.arrays import ReadOptions, blocks
+from mno_ext.data.formats.writer import ArrayWriter, write_arrays
+from mno_ext.data.layouts import real_dtype
 
 _ROLES = ("y", "x", *INPUTS, "mask", "group")
 # A column with more distinct texts than this is not offered as labels.

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mno_ext.data.arrays import Array, blocks
 from mno_ext.data.conversion.catalog import Catalog, Match
 from mno_ext.data.conversion.listing import PROBE_VALUES, probe
 from mno_ext.data.conversion.specs import CHANNEL, FILE, INPUTS, ROW, Axis, Spec, is_sample_axis
 from mno_ext.data.conversion.views import View, bind
 from mno_ext.data.conversion.vocabulary import kind
-from mno_ext.data.tables import ROWS
+from mno_ext.data.formats.arrays import Array, blocks
+from mno_ext.data.formats.tables import ROWS
 
 MAX_PARAMETERS = 32
 # How many units are compared, spread over all, to see whether an array differs between them.

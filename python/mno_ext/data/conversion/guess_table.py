@@ -12,7 +12,7 @@ from mno_ext.data.conversion.listing import Entry
 from mno_ext.data.conversion.specs import FILE, ROW, Axis, Spec
 from mno_ext.data.conversion.vocabulary import kind, plain
 from mno_ext.data.dataset import row_ids
-from mno_ext.data.tables import ROWS
+from mno_ext.data.formats.tables import ROWS
 
 
 def guess_table(catalog: Catalog, found: Sequence[Entry]) -> Guess | None:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from mno_ext.data.arrays import Array
 from mno_ext.data.conversion.specs import (
     CHANNEL,
     COORD,
@@ -18,7 +17,8 @@ from mno_ext.data.conversion.specs import (
     is_sample_axis,
     quoted,
 )
-from mno_ext.data.tables import ROWS
+from mno_ext.data.formats.arrays import Array
+from mno_ext.data.formats.tables import ROWS
 
 # An axis up to this size may list channels, or a point's coordinates.
 MAX_COLUMNS = 8

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mno_ext.data.arrays import Array
 from mno_ext.data.conversion.evidence import is_monotonic
 from mno_ext.data.conversion.listing import Entry, probe
 from mno_ext.data.conversion.vocabulary import kind, plain
+from mno_ext.data.formats.arrays import Array
 
 # An axis of the output up to this size lists its channels, unless it has coordinates.
 MAX_CHANNELS = 4

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mno_ext.data.arrays import Array
 from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match
-from mno_ext.data.tables import ROWS, run_of
+from mno_ext.data.formats.arrays import Array
+from mno_ext.data.formats.tables import ROWS, run_of
 
 # Up to this many numbered names are different things, as X_train0 and X_train1 are.
 FEW = 3

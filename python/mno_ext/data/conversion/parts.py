@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mno_ext.data.arrays import blocks, check_memory
-from mno_ext.data.checks import as_mask
 from mno_ext.data.conversion.rows import FILL_REMEDY, MASK_REMEDY, Views, gather_rows
 from mno_ext.data.conversion.specs import (
     CHANNEL,
@@ -21,6 +19,8 @@ from mno_ext.data.conversion.specs import (
     is_sample_axis,
 )
 from mno_ext.data.conversion.views import View, Window, view_of
+from mno_ext.data.formats.arrays import blocks, check_memory
+from mno_ext.data.layouts import as_mask
 
 # Values read at once: 32 MB as float64.
 BLOCK_VALUES = 1 << 22

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from mno_ext.data.arrays import PICKLED, ReadOptions
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
 from mno_ext.data.conversion.guess import Guess, guess_arrays
 from mno_ext.data.conversion.guess_table import guess_table
@@ -15,7 +14,8 @@ from mno_ext.data.conversion.listing import Entry, entries
 from mno_ext.data.conversion.specs import as_arguments
 from mno_ext.data.conversion.vocabulary import is_held_out, kind
 from mno_ext.data.files import IN_MEMORY_BYTES, NAMES, listed, standard_arrays
-from mno_ext.data.tables import ROWS
+from mno_ext.data.formats.arrays import PICKLED, ReadOptions
+from mno_ext.data.formats.tables import ROWS
 
 
 @dataclass

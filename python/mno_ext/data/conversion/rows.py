@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mno_ext.data.arrays import blocks, check_memory
 from mno_ext.data.conversion.specs import COORD, FILE, INPUTS, ROW, Request, is_sample_axis
 from mno_ext.data.conversion.views import View, view_of
 from mno_ext.data.dataset import CHUNK_VALUES, row_ids
+from mno_ext.data.formats.arrays import blocks, check_memory
 
 Views = dict[str, list[View]]  # by role
 SAMPLE, POINT = "sample", "point"

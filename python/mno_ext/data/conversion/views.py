@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mno_ext.data.arrays import Array, check_memory, in_memory
-from mno_ext.data.checks import real_dtype
 from mno_ext.data.conversion.catalog import Match
 from mno_ext.data.conversion.specs import Axis, Spec
+from mno_ext.data.formats.arrays import Array, check_memory, in_memory
+from mno_ext.data.layouts import real_dtype
 
 Window = Mapping[str, slice]  # part of some axes, and all of the others
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...data import Dataset
-from .._checks import whole
+from .._numbers import whole
 from ..problem import Problem
 from ..sampling import sample
 from . import (

@@ -9,12 +9,12 @@ from torch import Tensor
 from mno_ext.data.dataset import Dataset
 
 # Values that scaling, validation and the like each look at, but at least this many samples.
-SURVEY_VALUES, SURVEY_SAMPLES = 1 << 24, 8
+SUBSET_VALUES, SUBSET_SAMPLES = 1 << 24, 8
 
 
-def survey(data: Dataset, samples: Tensor) -> Tensor:
+def bounded_part(data: Dataset, samples: Tensor) -> Tensor:
     """`samples`, or if they are on disk and large, a fixed random part of them."""
-    count = max(SURVEY_SAMPLES, SURVEY_VALUES // data.sample_values)
+    count = max(SUBSET_SAMPLES, SUBSET_VALUES // data.sample_values)
     return random_part(samples, count) if data.on_disk else samples
 
 

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from numpy.typing import ArrayLike, DTypeLike
 
 from mno_ext._files import atomic_write
-from mno_ext.data.arrays import MAX_BYTES
+from mno_ext.data.formats.arrays import MAX_BYTES
 
 VERSION = 1
 VERSION_KEY = "mno_data_version"  # a root attribute in HDF5, and the archive's comment in .npz

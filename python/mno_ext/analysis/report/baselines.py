@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mno_ext.analysis.evaluation import Evaluation, headline, score
-from mno_ext.analysis.fields import Fields, ScatteredFields, typical_points
-from mno_ext.analysis.pooled import fit_pooled
 from mno_ext.analysis.prediction import Cautions
-from mno_ext.analysis.regression import Factors, KernelRidge, Neighbour, make_folds, select
+from mno_ext.analysis.report.fields import Fields, ScatteredFields, typical_points
+from mno_ext.analysis.report.pooled import fit_pooled
+from mno_ext.analysis.report.regression import Factors, KernelRidge, Neighbour, make_folds, select
 from mno_ext.data import Dataset, Samples, Split
 from mno_ext.models import Scaling
 

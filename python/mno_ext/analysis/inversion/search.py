@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.inversion_prior import Prior
+from mno_ext.analysis.inversion.prior import Prior
 from mno_ext.models.response import Response
 
 MAX_STEPS = 60

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mno_ext.data.arrays import ReadOptions, Refused
+from mno_ext.data.formats.arrays import ReadOptions, Refused
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "null", "NULL")
 OTHER_MARK = {".": ",", ",": "."}

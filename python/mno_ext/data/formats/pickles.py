@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mno_ext.data.arrays import (
+from mno_ext.data.formats.arrays import (
     PICKLED,
     Array,
     ReadOptions,

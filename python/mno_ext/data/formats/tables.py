@@ -7,7 +7,7 @@ with its numbers in `u_*@header`; and a table without a header is one matrix, na
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from mno_ext.data.arrays import Array, ReadOptions, Refused, in_memory, unreadable
-from mno_ext.data.dialect import EXPONENT, MISSING, OTHER_MARK, find_dialect, thousands
+from mno_ext.data.formats.arrays import Array, ReadOptions, Refused, in_memory, unreadable
+from mno_ext.data.formats.dialect import EXPONENT, MISSING, OTHER_MARK, find_dialect, thousands
 
 ROWS = "(rows)"  # the name of a table's first axis
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
@@ -38,14 +38,14 @@ def read_table(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[t
     runs = defaultdict(list)
     for name, column in zip(names, columns, strict=True):
         if match := _NUMBERED.fullmatch(name):
-            runs[f"{match[1]}*{match[3]}"].append((float(match[2].replace(",", ".")), column))
+            runs[f"{match[1]}*{match[3]}"].append((float(match[2].replace(",", ".")), name, column))
     repeated = {name for name, following in itertools.pairwise(sorted(names)) if name == following}
     for name, column in zip(names, columns, strict=True):
         yield name, unreadable("is the name of several columns") if name in repeated else column
         match = _NUMBERED.fullmatch(name)
         if match and len(run := runs.pop(pattern := f"{match[1]}*{match[3]}", [])) > 1:
-            numbers, members = zip(*sorted(run, key=lambda entry: entry[0]), strict=True)
-            yield pattern, joined(pattern, list(members))
+            numbers, titles, members = zip(*sorted(run, key=lambda entry: entry[0]), strict=True)
+            yield pattern, joined(pattern, members, titles)
             yield f"{pattern}@header", in_memory(np.array(numbers), (pattern,))
 
 
@@ -55,7 +55,7 @@ def run_of(name: str) -> str | None:
     return match and f"{match[1]}*{match[3]}"
 
 
-def joined(name: str, columns: list[Array]) -> Array:
+def joined(name: str, columns: Sequence[Array], titles: Sequence[str] = ()) -> Array:
     """Columns side by side, as one matrix."""
     shape = (columns[0].size, len(columns))
     if problem := next((column.problem for column in columns if column.problem), None):
@@ -64,7 +64,9 @@ def joined(name: str, columns: list[Array]) -> Array:
     def fetch(index: tuple[slice, ...]) -> np.ndarray:
         return np.stack([column.read(index[:1]) for column in columns[index[1]]], axis=1)
 
-    return Array(shape, np.dtype(float), fetch, (ROWS, name))
+    unit = columns[0].unit if len({column.unit for column in columns}) == 1 else None
+    entries = tuple(titles) or None
+    return Array(shape, np.dtype(float), fetch, (ROWS, name), unit=unit, entries=entries)
 
 
 def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[Array]]:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from mno_ext.data.arrays import MAX_ARRAYS, Array, Index, ReadOptions, Refused
-from mno_ext.data.hdf5 import read_hdf5
-from mno_ext.data.matlab import read_mat, read_mat73
-from mno_ext.data.netcdf import read_netcdf
-from mno_ext.data.npz import read_npy, read_npz
-from mno_ext.data.pickles import read_pickle, read_torch
-from mno_ext.data.tables import read_table
+from mno_ext.data.formats.arrays import MAX_ARRAYS, Array, Index, ReadOptions, Refused
+from mno_ext.data.formats.hdf5 import read_hdf5
+from mno_ext.data.formats.matlab import read_mat, read_mat73
+from mno_ext.data.formats.netcdf import read_netcdf
+from mno_ext.data.formats.npz import read_npy, read_npz
+from mno_ext.data.formats.pickles import read_pickle, read_torch
+from mno_ext.data.formats.tables import read_table
 
 Reader = Callable[[Path, ExitStack, ReadOptions], Iterator[tuple[str, Array]]]
 

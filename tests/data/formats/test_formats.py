@@ -12,9 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mno_ext.data import load_data, npz, save_arrays
-from mno_ext.data.arrays import ReadOptions
-from mno_ext.data.source import Source
+from mno_ext.data import load_data, save_arrays
+from mno_ext.data.formats import npz
+from mno_ext.data.formats.arrays import ReadOptions
+from mno_ext.data.formats.source import Source
 
 # Square on purpose, so that only the values show a transposition.
 SHAPES = {"alpha": (3, 3), "u": (3, 3, 3), "x": (3, 3), "y": (3, 3, 3)}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mno_ext as mno
-from mno_ext.analysis.inversion import InversionWarning, invert, invert_tasks
+from mno_ext.analysis.inversion.posterior import InversionWarning, invert, invert_tasks
 from mno_ext.data import split_data
 from mno_ext.models import Affine, Scaling, measure_tasks
 from mno_ext.models.response import Response, frozen
@@ -85,7 +85,7 @@ def test_wrong_noise_and_tasks_beyond_the_bounds_are_reported():
     assert found.alpha[0] == pytest.approx(high) and found.high[0] <= high
 
 
-@pytest.mark.filterwarnings("ignore::mno_ext.analysis.inversion.InversionWarning")
+@pytest.mark.filterwarnings("ignore::mno_ext.analysis.inversion.posterior.InversionWarning")
 def test_the_interval_reaches_a_task_just_beyond_the_training_range():
     model, x, plain = exact(1, torch.clone, 1), torch.rand(25, 1), Affine(0, 1, 0, 1)
     model.scaling = Scaling(alpha=plain, u=None, x=plain, y=plain)

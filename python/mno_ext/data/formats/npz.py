@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from mno_ext.data.arrays import (
+from mno_ext.data.formats.arrays import (
     PICKLED,
     Array,
     Index,

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mno_ext.data.arrays import ReadOptions
-from mno_ext.data.source import Source
+from mno_ext.data.formats.arrays import ReadOptions
+from mno_ext.data.formats.source import Source
 
 
 @pytest.fixture(scope="module")

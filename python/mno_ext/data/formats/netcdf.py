@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mno_ext.data.arrays import (
+from mno_ext.data.formats.arrays import (
     Array,
     Index,
     ReadOptions,

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mno_ext._files import atomic_write
-from mno_ext.analysis.comparison import Comparison, compare
 from mno_ext.analysis.evaluation import Evaluation, headline, percent
 from mno_ext.analysis.prediction import Cautions, predict_chunks
+from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel
 
@@ -36,7 +36,7 @@ def write_report(
     """Write the page for a run of `fit_with_history` on `data`, and return its comparison."""
     import jinja2  # these two load slowly, and only a report needs them
 
-    from mno_ext.analysis import plots
+    from mno_ext.analysis.report import plots
 
     with atomic_write(path, overwrite=overwrite) as temporary:
         comparison = compare(model, data, history.split)
@@ -44,7 +44,7 @@ def write_report(
         relative = evaluation.relative_l2["mean"] is not None
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
         environment.filters |= {"percent": percent, "png": _png}
-        template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+        template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
         page = environment.from_string(template).render(
             title=title,
             data=data,
@@ -81,7 +81,7 @@ def _methods(comparison: Comparison, history: "History") -> list[dict[str, Any]]
 
 
 def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
-    from mno_ext.analysis import plots
+    from mno_ext.analysis.report import plots
 
     defined = ~evaluation.errors.isnan()
     samples, errors = evaluation.samples[defined], evaluation.errors[defined]
@@ -109,7 +109,7 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
 
 
 def _cases(model: OperatorModel, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:
-    from mno_ext.analysis import plots
+    from mno_ext.analysis.report import plots
 
     ranking = evaluation.errors.argsort(stable=True)  # undefined errors come last
     count = max(1, int((~evaluation.errors.isnan()).sum()))

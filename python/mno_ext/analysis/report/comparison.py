@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
 from mno_ext.analysis.prediction import Cautions, predict_chunks
+from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.data import Dataset, Split
 from mno_ext.models import OperatorModel
 from mno_ext.models.datasets import check_compatible

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mno_ext.data.arrays import (
+from mno_ext.data.formats.arrays import (
     MAX_NESTING,
     Array,
     ReadOptions,
@@ -19,7 +19,7 @@ from mno_ext.data.arrays import (
     too_large,
     unreadable,
 )
-from mno_ext.data.hdf5 import dataset, open_hdf5
+from mno_ext.data.formats.hdf5 import dataset, open_hdf5
 
 _NUMERIC = {"double", "single", "logical"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)

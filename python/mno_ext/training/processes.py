@@ -12,7 +12,7 @@ from torch import Tensor, nn
 Value = TypeVar("Value")
 
 
-class Team:
+class Processes:
     """Every process must make the same calls in the same order. Rank 0 leads, and alone writes.
 
     `group` carries the small messages, on the CPU, so that no step waits for a GPU to agree.
@@ -24,7 +24,7 @@ class Team:
         self.size: int = 1 if group is None else group.size()
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """`module` with the leader's weights, and with gradients averaged over the team."""
+        """`module` with the leader's weights, and with gradients averaged over all processes."""
         if self.group is None:
             return module
         device = next(module.parameters()).device
@@ -96,10 +96,10 @@ def local_device(device: torch.device, distributed: bool) -> torch.device:
 
 
 @contextmanager
-def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
+def join_processes(distributed: bool, device: torch.device) -> Iterator[Processes]:
     """The default process group, which is started from torchrun's variables if there is none."""
     if not distributed:
-        yield Team()
+        yield Processes()
         return
     is_ours = not dist.is_initialized()
     if is_ours:
@@ -110,6 +110,6 @@ def join_team(distributed: bool, device: torch.device) -> Iterator[Team]:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     group = dist.new_group(backend="gloo")
     try:
-        yield Team(group)
+        yield Processes(group)
     finally:
         dist.destroy_process_group(None if is_ours else group)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.fields import Fields, Series
-from mno_ext.analysis.regression import Factors, KernelRidge, select
+from mno_ext.analysis.report.fields import Fields, Series
+from mno_ext.analysis.report.regression import Factors, KernelRidge, select
 
 POINTS, _MOST_SAMPLES, _FEWEST_SAMPLES = 128, 1000, 64  # points of each sample
 _BASIS_VALUES = 3 << 23  # the polynomials at all of those points: 100 MB

@@ -54,6 +54,8 @@ class Array:
     fetch: Callable[[Index], Any]
     dims: tuple[str, ...] | None = None  # the names of the axes, where the format has them
     problem: str | None = None  # why it cannot be read as numbers; follows its name in a sentence
+    unit: str | None = None  # as the file states it
+    entries: tuple[str, ...] | None = None  # of a table's columns side by side, their names
 
     @property
     def size(self) -> int:

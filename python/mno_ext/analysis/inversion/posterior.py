@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.inversion_prior import Prior, as_tensor, check_bounds, choose_prior
-from mno_ext.analysis.inversion_search import STEP_LENGTHS, Mode, Search
+from mno_ext.analysis.inversion.prior import Prior, as_tensor, check_bounds, choose_prior
+from mno_ext.analysis.inversion.search import STEP_LENGTHS, Mode, Search
 from mno_ext.analysis.prediction import predict
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel, TaskStatistics
-from mno_ext.models.arguments import count
 from mno_ext.models.datasets import check_compatible
+from mno_ext.models.hyperparameters import count
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
-from mno_ext.models.statistics import HELD_OUT_TASKS, crowding
+from mno_ext.models.statistics import HELD_OUT_TASKS, correlated_counts
 
 STARTS = 8
 # The most float64 values in one array of the search, which keeps it under about 2 GB in all.
@@ -99,7 +99,10 @@ def invert(
 
     response, errors = Response(copy, u, x, mask), _model_errors(model)
     if errors is not None:
-        variance = variance + errors.error**2 * crowding(response.x, mask, errors.length)[..., None]
+        variance = (
+            variance
+            + errors.error**2 * correlated_counts(response.x, mask, errors.length)[..., None]
+        )
     if not (variance[mask] > 0).all():
         raise ValueError("noise must be positive, since this model's own error is not known")
     weight = torch.where(mask[..., None], variance.rsqrt(), 0)

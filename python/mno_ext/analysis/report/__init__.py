@@ -1,0 +1,1 @@
+"""A run's page, and the baselines that it sets the model beside."""
