@@ -39,6 +39,7 @@ class Quantity:
         sensors: The positions of a function's values, by coordinate. A vector for each axis makes
             a grid. With `shape`, each may be any array that broadcasts to it.
         sensor_units: The units of those coordinates.
+        moving: Whether the sensors differ from sample to sample, and so have no positions here.
         is_field: Whether the values are one function or separate numbers. None lets `fit` tell.
         axes: The names of the axes of `shape`; for a coordinate, of the axis that it runs along.
         entries: The names of its columns; for a made-up coordinate, of the points.
@@ -52,6 +53,7 @@ class Quantity:
     labels: Sequence[str] = ()
     sensors: Mapping[str, Any] = field(default_factory=dict)
     sensor_units: Mapping[str, str] = field(default_factory=dict)
+    moving: bool = False
     is_field: bool | None = None
     axes: Sequence[str] = ()
     entries: Sequence[str] = ()
@@ -80,10 +82,12 @@ class Quantity:
             "unit": self.unit or (self.name and split_unit(self.name)[1]) or None,
             "sensors": {name: self._compact(name, at, shape) for name, at in sensors.items()},
             "sensor_units": dict(self.sensor_units),
-            "is_field": bool(sensors) if sensors or len(self.labels) else self.is_field,
+            "is_field": True if sensors or self.moving else not len(self.labels) and self.is_field,
         }
         for name, value in settled.items():
             object.__setattr__(self, name, value)
+        if self.axes and self.shape and len(self.axes) != len(self.shape):
+            raise ValueError(f"{self} has the shape {self.shape}, but the axes {self.axes}")
         for names, size in ((self.labels, self.size), (self.entries, self.made_up or self.size)):
             if names and not len(set(names)) == len(names) == size:
                 raise ValueError(f"{self} needs {size} different labels or entries, got {names}")
@@ -127,7 +131,9 @@ class Quantity:
         """The arguments that differ from their defaults, ready for JSON."""
         found = {each.name: getattr(self, each.name) for each in fields(self)}
         found["sensors"] = {name: at.tolist() for name, at in self.sensors.items()}
-        return {name: value for name, value in found.items() if value or value is False}
+        return {name: value for name, value in found.items() if value} | (
+            {"is_field": False} if self.is_field is False else {}
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,10 +144,10 @@ class Schema:
     dataset's samples came from: under a heading such as `file`, each name with its count.
     """
 
-    alpha: Sequence[Any] = ()
-    u: Sequence[Any] = ()
-    x: Sequence[Any] = ()
-    y: Sequence[Any] = ()
+    alpha: Any = ()
+    u: Any = ()
+    x: Any = ()
+    y: Any = ()
     reading: Mapping[str, Any] | None = None
     samples: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict)
 

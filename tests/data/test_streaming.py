@@ -65,7 +65,10 @@ def test_any_samples_in_any_order(pair, samples, gap, short_reads):
 @pytest.mark.parametrize("name", ["copy.h5", "copy.npz"])
 def test_splits_blocks_and_copies(pair, tmp_path, name):
     data, on_disk = pair
-    assert on_disk.on_disk and on_disk.y.is_meta and on_disk.u.is_meta and not data.on_disk
+    assert on_disk.on_disk and not data.on_disk and on_disk.y.shape == data.y.shape
+    for use in (np.asarray, torch.as_tensor, torch.mean, lambda y: y[0], lambda y: y.mean()):
+        with pytest.raises((TypeError, AttributeError, RuntimeError, ValueError)):
+            use(on_disk.y)
     assert split_data(on_disk).validation.tolist() == split_data(data).validation.tolist()
     assert on_disk.point_counts().tolist() == data.point_counts().tolist()
     assert_same(on_disk.block(30, 99), data.take(torch.arange(30, 36)))

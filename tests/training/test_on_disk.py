@@ -39,7 +39,7 @@ def masked(arrays, own_points):
 def test_a_small_file_on_disk_trains_as_in_memory(stored, own_points):
     arrays = masked(decay(), own_points)
     data = stored(arrays)
-    assert data.mask.is_meta
+    assert not torch.is_tensor(data.mask)
     same_bits(mno.fit(data, steps=5, **TINY), mno.fit(mno.Dataset(**arrays), steps=5, **TINY))
 
 

@@ -10,10 +10,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mno_ext.cli.options import add_command, add_output, checked, count, data_file, finite
+from mno_ext.cli.options import (
+    add_command,
+    add_output,
+    assignment,
+    checked,
+    count,
+    data_file,
+    finite,
+)
 from mno_ext.cli.outputs import prepare_outputs
 from mno_ext.data import conversion
 from mno_ext.data.conversion import Axis, Grid, ReadOptions, Request, parse_axis
+from mno_ext.data.conversion.specs import ARRAY_ROLES
 
 _MAX_LISTED = 60
 _ARRAYS = """\
@@ -50,10 +59,8 @@ def inspect(arguments: Namespace) -> None:
 def convert(arguments: Namespace) -> None:
     """Turn a solver's files into a data file for train, evaluate and predict."""
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    if any(len(words) < 2 for words in arguments.labels):
-        raise ValueError("--labels takes a column, and then its labels")
     request = Request(
-        **{role: getattr(arguments, role) for role in ("alpha", "u", "x", "y", "mask", "group")},
+        **{role: getattr(arguments, role) for role in ARRAY_ROLES},
         sensors=arguments.sensors,
         labels={name: labels for name, *labels in arguments.labels},
         grids=dict(arguments.grid),
@@ -61,6 +68,8 @@ def convert(arguments: Namespace) -> None:
         mask_missing=arguments.mask_missing,
         missing=arguments.missing,
         fill=arguments.fill,
+        rename=dict(arguments.rename),
+        units=dict(arguments.unit),
     )
     with tqdm(desc="Converting", unit=" samples", delay=2) as bar:
 
@@ -169,6 +178,7 @@ def add_commands(subparsers: Any) -> None:
         "y": "the outputs; not needed for prediction",
         "mask": "true at the points that count",
         "group": "the columns that tell which sample a row belongs to, or `file`",
+        "sensors-at": "the positions of an input's sensors, where --x does not give them",
     }.items():
         add(f"--{role}", metavar="ARRAY", help=meaning, **several)
     add(
@@ -183,8 +193,15 @@ def add_commands(subparsers: Any) -> None:
         nargs="+",
         action="append",
         default=[],
-        help="read a column of labels as one indicator for each",
+        help="read a column of labels as one indicator for each; by default those that occur",
     )
+
+    add = sub.add_argument_group("names").add_argument
+    for option, metavar, meaning in (
+        ("--rename", "OLD=NEW", "call a quantity so; OLD=A,B,C names each of its columns"),
+        ("--unit", "NAME=UNIT", "state a quantity's unit; its values are not changed"),
+    ):
+        add(option, metavar=metavar, type=assignment, help=meaning, **several)
 
     add = sub.add_argument_group("axes").add_argument
     for option, metavar, parse, meaning in (

@@ -38,6 +38,13 @@ level = checked(float, "a number from 0", lambda value: 0 <= value < math.inf)
 _seed = checked(int, "an integer from 0 to 2**63 - 1", lambda value: 0 <= value < 1 << 63)
 
 
+def assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")
+    if not (name and value):
+        raise ArgumentTypeError(f"must be like NAME=VALUE, got {text!r}")
+    return name, value
+
+
 def data_file(text: str) -> Path:
     try:
         check_suffix(Path(text))

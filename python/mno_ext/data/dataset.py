@@ -1,5 +1,6 @@
 """The dataset: checked arrays in either layout, read through one flat sample index."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
@@ -9,20 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mno_ext.data.alignment import Alignment
+from mno_ext.data.descriptions import DESCRIPTIONS, describe, sizes_of
 from mno_ext.data.formats.arrays import Array, blocks, in_memory
 from mno_ext.data.layouts import (
     as_mask,
     as_real,
-    as_sizes,
     find_layout,
     first_non_finite,
     real_dtype,
 )
-from mno_ext.data.stored import read_rows
+from mno_ext.data.stored import OnDisk, read_rows
+from mno_ext.schema import Schema
 
 # Values handled at once in a pass over the data: 8 MB as float64, so temporaries stay small.
 CHUNK_VALUES = 1 << 20
-DESCRIPTIONS = ("u_shape", "alpha_shape", "u_parts", "alpha_parts")
 
 
 class Samples(NamedTuple):
@@ -58,13 +60,20 @@ class Dataset:
     like `y` without channels, marks the points that count; `x` and `y` may hold anything at the
     others. `u_shape` and `alpha_shape` give the grid that a flattened function came from.
     `u_parts` and `alpha_parts` give the sizes of the separate quantities joined into an input.
+    `schema` gives the columns' names, units, labels and sensors. `source_rows` (S, J) numbers the
+    row of a tall table that each point came from, with -1 for padding.
 
     The arrays stay in their layout as CPU tensors, sharing memory with the arguments where
     possible. Samples are numbered in row-major order, so (a, i) is sample `a * I + i`.
 
-    An array that `load_data` left on disk is a meta tensor, with a shape and a dtype only.
+    An array that `load_data` left on disk is an `OnDisk`, with a shape and a dtype only.
     `take`, `block` and `chunks` read its values.
     """
+
+    u_shape: tuple[int, ...] | None
+    alpha_shape: tuple[int, ...] | None
+    u_parts: tuple[int, ...] | None
+    alpha_parts: tuple[int, ...] | None
 
     def __init__(
         self,
@@ -78,42 +87,72 @@ class Dataset:
         alpha_shape: Any = None,
         u_parts: Any = None,
         alpha_parts: Any = None,
+        schema: Any = None,
+        source_rows: Any = None,
     ) -> None:
         if alpha is None and u is None:
             raise ValueError("alpha and u are both missing; at least one is needed")
-        self._stored: dict[str, Array] = {}
         self._stored_ids: dict[str, Tensor] = {}
-        self.alpha = None if alpha is None else _as_columns(self._adopt("alpha", alpha))
-        self.u = None if u is None else self._adopt("u", u)
-        self.x = _as_columns(self._adopt("x", x))
-        self.y = None if y is None else self._adopt("y", y)
-        self.mask = None if mask is None else self._adopt("mask", mask)
+        self.alpha = None if alpha is None else _as_columns(_adopt("alpha", alpha))
+        self.u = None if u is None else _adopt("u", u)
+        self.x = _as_columns(_adopt("x", x))
+        self.y = None if y is None else _adopt("y", y)
+        self.mask = None if mask is None else _adopt("mask", mask)
         shapes = {name: tuple(values.shape) for name, values in self.arrays().items()}
         self.layout, self.sample_shape = find_layout(shapes)
-        self.u_shape = as_sizes("u_shape", u_shape, self.u)
-        self.alpha_shape = as_sizes("alpha_shape", alpha_shape, self.alpha)
-        self.u_parts = as_sizes("u_parts", u_parts, self.u)
-        self.alpha_parts = as_sizes("alpha_parts", alpha_parts, self.alpha)
         used = self._used_points()
-        if self.mask is not None:
+        if isinstance(self.mask, Tensor):
             self.mask = self.mask.expand(*self.sample_shape, -1)
         self._check_finite(used)
 
-    def _adopt(self, name: str, values: Any) -> Tensor:
-        if not isinstance(values, Array):
-            return as_mask(values) if name == "mask" else as_real(name, values)
-        self._stored[name] = values
-        real = torch.float32 if real_dtype(values.dtype) == np.float32 else torch.float64
-        return torch.empty(
-            values.shape, dtype=torch.bool if name == "mask" else real, device="meta"
-        )
+        columns = {name: shape[-1] for name, shape in shapes.items() if name != "mask"}
+        columns |= {"y": self.channels or 1} if y is not None else {}
+        given = dict(zip(DESCRIPTIONS, (u_shape, alpha_shape, u_parts, alpha_parts), strict=True))
+        self.schema, sizes = describe(schema, given, columns, self._shared_x())
+        vars(self).update({name: sizes.get(name) for name in DESCRIPTIONS})
+        self.source_rows = None if source_rows is None else np.asarray(source_rows, np.int64)
+        if self.source_rows is not None and self.source_rows.shape != (len(self), self.points):
+            raise ValueError(f"source_rows must have shape {(len(self), self.points)}")
+
+    def _shared_x(self) -> np.ndarray | None:
+        return self.x.numpy() if self.shared_points else None
+
+    def alignment_to(self, schema: Schema) -> Alignment:
+        return Alignment(self.schema, schema, points=self._shared_x())
+
+    def aligned_to(self, schema: Schema) -> "Dataset":
+        """The same samples, with the columns and sensors of `schema`. Arrays on disk stay there."""
+        alignment, data = self.alignment_to(schema), copy.copy(self)
+        data.schema, sizes = alignment.schema, sizes_of(alignment.schema)
+        for name in alignment.changes:
+            setattr(data, name, self._changed(name, alignment))
+            data._stored_ids = {}
+            for label in {f"{name}_shape", f"{name}_parts"} & {*DESCRIPTIONS}:
+                setattr(data, label, sizes.get(label))
+        return data
+
+    def _changed(self, name: str, alignment: Alignment) -> Tensor | OnDisk:
+        values = getattr(self, name)
+        has_columns = name != "y" or self.channels is not None
+        shape = (*values.shape[:-1], alignment.wanted.size(name)) if has_columns else values.shape
+
+        def change(rows: np.ndarray) -> np.ndarray:
+            return (
+                alignment(name, rows) if has_columns else alignment(name, rows[..., None])[..., 0]
+            )
+
+        if isinstance(values, OnDisk):
+            array = Array(shape, np.dtype(float), lambda at: change(values.array.read(at)))
+            return OnDisk(name, array, torch.float64)
+        pieces = [change(rows.numpy()) for _, rows in self.row_blocks(name)]
+        return torch.from_numpy(np.concatenate(pieces)).view(shape)
 
     def _used_points(self) -> Tensor | None:
         """(J,) booleans: the points that count in any sample."""
         if self.mask is None:
             return None
         used = torch.zeros(self.points, dtype=torch.bool)
-        mask = self._stored.get("mask") or in_memory(self.mask.numpy())
+        mask = self.mask.array if isinstance(self.mask, OnDisk) else in_memory(self.mask.numpy())
         for index in blocks(mask.shape[:-1], CHUNK_VALUES // self.points):
             used |= as_mask(mask.read(index)).reshape(-1, self.points).any(0)
         if not used.any():
@@ -137,13 +176,13 @@ class Dataset:
     @property
     def on_disk(self) -> bool:
         """Whether any array is read from its file on demand."""
-        return bool(self._stored)
+        return any(isinstance(values, OnDisk) for values in self.arrays().values())
 
     def descriptions(self) -> dict[str, tuple[int, ...]]:
         """Those of u_shape, alpha_shape, u_parts and alpha_parts that are present."""
         return {name: getattr(self, name) for name in DESCRIPTIONS if getattr(self, name)}
 
-    def arrays(self) -> dict[str, Tensor]:
+    def arrays(self) -> dict[str, Tensor | OnDisk]:
         """Those of alpha, u, x, y and mask that are present."""
         named = {name: getattr(self, name) for name in Samples._fields}
         return {name: values for name, values in named.items() if values is not None}
@@ -217,7 +256,7 @@ class Dataset:
         if name in self._stored_ids:
             return self._stored_ids[name]
         ids = torch.from_numpy(row_ids(values.numpy() for _, values in self.row_blocks(name)))
-        if name in self._stored:
+        if isinstance(getattr(self, name), OnDisk):
             self._stored_ids[name] = ids
         return ids
 
@@ -255,12 +294,22 @@ class Dataset:
 
     def _rows(self, name: str, rows: Tensor) -> Tensor:
         values, axes = getattr(self, name), self._leading_axes(name)
-        if name in self._stored:
-            return read_rows(self._stored[name], axes, rows, values.dtype)
+        if isinstance(values, OnDisk):
+            return read_rows(values.array, axes, rows, values.dtype)
         return values.flatten(0, axes - 1).index_select(0, rows)
 
 
-def _as_columns(values: Tensor) -> Tensor:
+def _adopt(name: str, values: Any) -> Any:
+    """A tensor, or an `OnDisk` for a reader's array."""
+    if isinstance(values, OnDisk):
+        values = values.array
+    if not isinstance(values, Array):
+        return as_mask(values) if name == "mask" else as_real(name, values)
+    real = torch.float32 if real_dtype(values.dtype) == np.float32 else torch.float64
+    return OnDisk(name, values, torch.bool if name == "mask" else real)
+
+
+def _as_columns(values: Any) -> Any:
     """Read a vector as one number per row."""
     return values[:, None] if values.ndim == 1 else values
 

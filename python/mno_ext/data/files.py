@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from mno_ext.data.dataset import DESCRIPTIONS, Dataset, Samples
+from mno_ext.data.dataset import Dataset, Samples
+from mno_ext.data.descriptions import DESCRIPTIONS
 from mno_ext.data.formats.arrays import Array, check_memory
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.writer import VERSION, VERSION_KEY, write_arrays
 from mno_ext.data.layouts import find_layout
+from mno_ext.data.stored import OnDisk
 
-NAMES = (*Samples._fields, *DESCRIPTIONS)
+_USERS_NAMES = (*Samples._fields, *DESCRIPTIONS)
+NAMES = (*_USERS_NAMES, "schema", "source_rows")
 # Above this, the arrays of a format that can be read in pieces stay on disk.
 IN_MEMORY_BYTES = 512 << 20
 # Even then an array up to this size is loaded, unless it is y.
@@ -48,6 +51,8 @@ def standard_arrays(source: Source) -> tuple[dict[str, Array], dict[str, tuple[i
     """The file's arrays and the shapes to read them in, if it is in a standard layout."""
     _check_version(source)
     found = {name: source.arrays[name] for name in NAMES if name in source.arrays}
+    if not has_schema(source):  # then these are a user's own, and mean something else
+        found = {name: array for name, array in found.items() if name in _USERS_NAMES}
     for name, array in found.items():
         if array.problem:
             raise ValueError(f"{name} {array.problem}")
@@ -59,12 +64,18 @@ def standard_arrays(source: Source) -> tuple[dict[str, Array], dict[str, tuple[i
         find_layout(shapes)
     except ValueError as error:
         command = shlex.join(["mno", "inspect", str(source.path)])
-        raise ValueError(f"{error}\n`{command}` proposes how to convert this file") from None
+        raise ValueError(f"{error}\n`{command}` shows how to convert this file") from None
     return found, shapes
+
+
+def has_schema(source: Source) -> bool:
+    schema = source.arrays.get("schema")
+    return schema is not None and schema.dtype == np.uint8 and len(schema.shape) == 1
 
 
 def _load(source: Source, in_memory: bool | None) -> Dataset:
     found, shapes = standard_arrays(source)
+    shapes |= {name: found[name].shape for name in found.keys() & {"source_rows"}}
     sizes = {name: array.size * max(4, array.dtype.itemsize) for name, array in found.items()}
     if in_memory is None:
         in_memory = source.format not in _READ_IN_PIECES or sum(sizes.values()) <= IN_MEMORY_BYTES
@@ -74,6 +85,7 @@ def _load(source: Source, in_memory: bool | None) -> Dataset:
         name
         for name, shape in shapes.items()
         if not in_memory
+        and name != "source_rows"
         and (name == "y" or found[name].nbytes > SMALL_ARRAY_BYTES)
         and len(shape) > (2 if name == "x" else 1)
         and shape == found[name].shape
@@ -102,7 +114,7 @@ def listed(names: Collection[str], at_most: int = 12) -> str:
 
 def _check_names(found: Collection[str], others: Collection[str]) -> None:
     # An optional array under a near name would be left out, and the model would be wrong.
-    for name in NAMES:
+    for name in _USERS_NAMES:
         near = re.compile(rf"{name}(s|_?0|/0)?", re.IGNORECASE)
         for other in others if name not in found else ():
             if near.fullmatch(other.strip()):
@@ -152,7 +164,7 @@ def save_data(data: Dataset, path: str | os.PathLike[str], overwrite: bool = Fal
     """Write .npz or HDF5 (.h5), atomically. An existing file is an error unless `overwrite`."""
     with write_arrays(path, overwrite) as writer:
         for name, values in data.arrays().items():
-            if values.is_meta:
+            if isinstance(values, OnDisk):
                 writer.declare(name, values.shape, torch.empty(0, dtype=values.dtype).numpy().dtype)
                 for _, rows in data.row_blocks(name):
                     writer.append(name, rows)
@@ -160,6 +172,9 @@ def save_data(data: Dataset, path: str | os.PathLike[str], overwrite: bool = Fal
                 writer.put(name, values)
         for name, sizes in data.descriptions().items():
             writer.put(name, sizes)
+        writer.put("schema", data.schema.to_bytes())
+        if data.source_rows is not None:
+            writer.put("source_rows", data.source_rows)
 
 
 def save_arrays(

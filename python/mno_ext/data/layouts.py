@@ -1,6 +1,5 @@
 """Turn a user's arrays into tensors, and say exactly what is wrong with those that do not fit."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -64,27 +63,6 @@ def as_mask(values: Any) -> Tensor:
     if array.dtype != bool and (array != mask).any():
         raise ValueError("mask must be boolean, or hold only 0 and 1")
     return torch.from_numpy(np.require(mask, bool, ["C"]))
-
-
-def as_sizes(label: str, sizes: Any, values: Tensor | None) -> tuple[int, ...] | None:
-    """`u_shape` and the like: a grid, whose sizes multiply to the sensors, or parts, which add."""
-    if sizes is None:
-        return None
-    name, kind = label.split("_")
-    if values is None:
-        raise ValueError(f"{label} is given, but {name} is missing")
-    array = np.atleast_1d(_as_array(label, sizes))
-    whole = np.isfinite(array) & (array >= 1) & (array == np.floor(array))
-    most = 8 if kind == "shape" else values.shape[-1]
-    if array.ndim != 1 or len(array) > most or not whole.all():
-        raise ValueError(f"{label} must be a list of up to {most} positive integers")
-    result = tuple(int(size) for size in array)
-    sensors = math.prod(result) if kind == "shape" else sum(result)
-    if sensors != values.shape[-1]:
-        raise ValueError(
-            f"{label} {result} has {sensors} sensors, but {name} has shape {tuple(values.shape)}"
-        )
-    return result
 
 
 def _match(layout: Layout, shapes: Shapes) -> dict[str, int]:

@@ -1,7 +1,8 @@
-"""Read chosen rows of an array that stays on disk, in few and large reads."""
+"""An array that stays on disk, whose chosen rows are read in few and large reads."""
 
 import itertools
 import math
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -13,6 +14,34 @@ from mno_ext.data.formats.arrays import Array
 _GAP_BYTES = 128 << 10
 # The largest single read, unless one row is larger.
 _READ_BYTES = 16 << 20
+
+
+class OnDisk:
+    """Stands in a dataset for an array that was not loaded. It has a shape and a dtype only."""
+
+    def __init__(self, name: str, array: Array, dtype: torch.dtype) -> None:
+        self.name, self.array, self.dtype = name, array, dtype
+        self.shape, self.ndim = torch.Size(array.shape), len(array.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"OnDisk({self.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def _refusal(self) -> str:
+        return (
+            f"{self.name} is on disk; read it with the dataset's take, block or chunks, or pass "
+            "in_memory=True to load_data"
+        )
+
+    def __getitem__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(self._refusal())
+
+    __array__ = __getitem__
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(self._refusal() if hasattr(Tensor, name) and name[0] != "_" else name)
 
 
 def read_rows(array: Array, axes: int, rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,13 +1,14 @@
 """A multiple operator map together with the measures and sensors of Def. 2.5."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..schema import Schema
 from .box import Box
 from .functions import FunctionDistribution
 
@@ -25,6 +26,7 @@ class Problem:
 
     Sensors, and the default output `grid`, are points `(n, d)` or a grid `(n_1, ..., n_d, d)`.
     Random points are uniform on `domain`. `ood_alpha` replaces `alpha` out of distribution.
+    `schema` names the quantities; the sensors are added to it.
     """
 
     operator: Operator
@@ -36,6 +38,7 @@ class Problem:
     grid: Tensor | None = None
     ood_alpha: Distribution | None = None
     description: str = ""
+    schema: Schema = field(default_factory=Schema)
 
     def __post_init__(self) -> None:
         if not callable(self.operator):

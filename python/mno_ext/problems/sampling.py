@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data import Dataset, write_arrays
+from ..schema import Quantity
 from ._numbers import positive, whole
 from .box import Box
 from .functions import Functions
@@ -46,6 +47,15 @@ class _Argument:
         if self.sensors is None or self.sensors.ndim - 1 != self.sensors.shape[-1]:
             return None
         return tuple(self.sensors.shape[:-1])
+
+    def describe(self, named: Sequence[Quantity]) -> Sequence[Quantity]:
+        """Its quantities: a function at its sensors, or a box's separate numbers."""
+        if self.sensors is None:
+            return named or ([Quantity(shape=self.width, is_field=False)] if self.width else [])
+        (quantity,) = named or [Quantity()]
+        names = quantity.axes or [f"x[{axis}]" for axis in range(self.sensors.shape[-1])]
+        sensors = dict(zip(names, self.sensors.movedim(-1, 0).numpy(), strict=True))
+        return [replace(quantity, shape=self.sensors.shape[:-1], sensors=sensors, axes=())]
 
     def draw(self, count: int, dtype: torch.dtype) -> tuple[Draws, Tensor]:
         """The draws, and what the sensors read of them: (count, width)."""
@@ -94,7 +104,7 @@ def sample(
             arrays[name] = torch.empty(sampler.shapes[name], dtype=dtype)
         arrays[name].view(-1)[filled[name] : filled[name] + rows.numel()] = rows.flatten()
         filled[name] += rows.numel()
-    return Dataset(**arrays, **sampler.grids)
+    return Dataset(**arrays, **sampler.grids, schema=sampler.schema)
 
 
 def write_samples(
@@ -115,6 +125,7 @@ def write_samples(
     with write_arrays(path, overwrite) as writer:
         for name, grid in sampler.grids.items():
             writer.put(name, grid)
+        writer.put("schema", sampler.schema.to_bytes())
         for name, rows in sampler.blocks(0.0, progress):
             if name not in declared:
                 writer.declare(name, sampler.shapes[name], np.float32)
@@ -173,6 +184,9 @@ class _Sampler:
         self.shapes = {name: shape for name, shape in shapes.items() if shape[-1]}
         grids = {"u_shape": u.grid_shape, "alpha_shape": alpha.grid_shape}
         self.grids = {name: grid for name, grid in grids.items() if grid}
+        self.schema = problem.schema
+        for role, argument in (("alpha", alpha), ("u", u)):
+            self.schema = self.schema.having(role, argument.describe(problem.schema[role]))
 
     @property
     def values(self) -> int:

@@ -10,7 +10,7 @@ from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel
 from mno_ext.training.budget import Budget
-from mno_ext.training.scaling import MAX_SCALARS
+from mno_ext.training.inputs import MAX_SCALARS
 from mno_ext.training.structure import affine_rank, resolved_harmonics
 
 SECONDS = 60.0

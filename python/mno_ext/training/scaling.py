@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -10,10 +9,10 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, inputs_only, random_part
 from mno_ext.models import MLP, Affine, OperatorModel, Scaling, choose_knees, warp
+from mno_ext.schema import INPUTS
+from mno_ext.training.inputs import Piece, explained, pieces
 from mno_ext.training.structure import coordinate_knees
 
-# Up to this many columns are scalar parameters, unless the data gives their grid.
-MAX_SCALARS = 8
 # The samples that decide what kind of quantity an input is.
 EXAMPLES = 512
 # The scale of an output that never varies, relative to its value: the network's noise is then
@@ -66,26 +65,7 @@ def _first_positive(*choices: Tensor) -> Tensor:
     return torch.where(first > 0, first, _first_positive(*rest)) if rest else first
 
 
-def _is_function(rows: Tensor, mean: Tensor, std: Tensor) -> bool:
-    """Whether the columns look like one sampled function: many, and neighbours move together."""
-    if len(std) <= MAX_SCALARS or (std > 0).sum() < 2:
-        return False
-    scores = ((rows - mean) / std)[:, std > 0]
-    return bool(torch.cosine_similarity(scores[:, 1:], scores[:, :-1], dim=0).median() > 0.3)
-
-
-def _parts(data: Dataset, name: str, rows: Tensor) -> list[tuple[slice, bool]]:
-    """The columns of each quantity in an input, and whether it is a sampled function."""
-    sizes = getattr(data, f"{name}_parts") or (rows.shape[1],)
-    moments = _Moments()
-    moments.add(rows)
-    mean, std, _, _ = moments.result()
-    parts = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-    has_grid = bool(getattr(data, f"{name}_shape"))
-    return [(p, has_grid or _is_function(rows[:, p], mean[p], std[p])) for p in parts]
-
-
-def _input_knees(rows: Tensor, parts: list[tuple[slice, bool]]) -> Tensor:
+def _input_knees(rows: Tensor, parts: list[Piece]) -> Tensor:
     """A function is warped as a whole, and only if its peak spans decades: tails always do."""
     knees = torch.zeros(rows.shape[1], dtype=torch.float64)
     for part, is_function in parts:
@@ -97,15 +77,30 @@ def _input_knees(rows: Tensor, parts: list[tuple[slice, bool]]) -> Tensor:
     return knees
 
 
+def _examples(name: str, sources: Sequence[tuple[Dataset, Tensor]]) -> Tensor:
+    some = [(data, random_part(bounded_part(data, samples), EXAMPLES)) for data, samples in sources]
+    return torch.cat(list(_columns(name, some)))
+
+
+def input_readings(data: Dataset, samples: Tensor) -> list[str]:
+    """How `fit_scaling` reads the inputs whose kind the schema leaves open."""
+    schema, source = data.schema, [(inputs_only(data), samples)]
+    return [
+        sentence
+        for name in INPUTS
+        if schema[name]
+        for sentence in explained(schema, name, pieces(schema, name, _examples(name, source)))
+    ]
+
+
 def _input_affine(
     name: str, sources: Sequence[tuple[Dataset, Tensor]], may_warp: bool
 ) -> Affine | None:
     sources = [(inputs_only(data), samples) for data, samples in sources]
     if getattr(sources[0][0], name) is None:
         return None
-    some = [(data, random_part(bounded_part(data, samples), EXAMPLES)) for data, samples in sources]
-    rows = torch.cat(list(_columns(name, some)))
-    parts = _parts(sources[0][0], name, rows)
+    rows = _examples(name, sources)
+    parts = pieces(sources[0][0].schema, name, _examples(name, sources[:1]))
     knee = _input_knees(rows, parts) if may_warp else None
     mean, std, low, high = _moments(name, sources, knee)
     for part, is_function in parts:

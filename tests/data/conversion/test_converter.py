@@ -148,7 +148,7 @@ def test_tall_tables_that_need_more_said():
 
 def test_labels_keep_their_spelling_and_their_order():
     Path("a.csv").write_text("kind,p\n3E6,1\n77,2\nN87,3\n")
-    with pytest.raises(ValueError, match="pass --labels kind 3E6 77 N87"):
+    with pytest.raises(ValueError, match="pass --labels kind$"):
         converted(["a.csv"], alpha="kind", y="p")
     with pytest.raises(ValueError, match="holds '77'"):
         converted(["a.csv"], alpha="kind", y="p", labels={"kind": ["3E6", "N87"]})
@@ -169,13 +169,16 @@ def test_files_with_unequal_numbers_of_samples_and_points():
     np.savez("a.npz", nu=1, u=FIELD[:2], y=FIELD[:2, :3])
     np.savez("b.npz", nu=2, u=FIELD[2:], y=FIELD[2:])
     roles = {"alpha": "nu", "u": "u[sample,i]", "y": "y[sample,j]"}
+    with pytest.raises(ValueError, match=r"b\.npz: along j .* 6 points without coordinates"):
+        converted(["b.npz", "a.npz"], **roles)
+    roles["grids"] = {"j": Grid(0, 1)}
     data = converted(["b.npz", "a.npz"], **roles)
     assert data.alpha[:, 0].tolist() == [1, 1, 2, 2, 2]
     assert data.point_counts().tolist() == [3, 3, 6, 6, 6]
     for arrays, message in [
         ({"u": FIELD, "y": FIELD}, "no nu to go with c.npz: y"),
         ({"nu": 3, "u": FIELD}, "c.npz: nu has no partner"),
-        ({"nu": 3, "u": FIELD[:, :4], "y": FIELD}, r"c.npz: u has the sensors \[i=4\]"),
+        ({"nu": 3, "u": FIELD[:, :4], "y": FIELD}, "c.npz: u has 4 values, but a.npz takes 6"),
     ]:
         np.savez("c.npz", **arrays)
         with pytest.raises(ValueError, match=message):

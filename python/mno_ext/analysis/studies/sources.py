@@ -112,7 +112,10 @@ class Subsets:
     def test_set(self, base: Setting, seeds: Sequence[int]) -> Dataset:
         held = split_data(self.data, seeds[0]).validation
         count = min(len(held), MAX_TEST_SAMPLES)
-        return Dataset(**self.data.take(held[torch.arange(count) * len(held) // count])._asdict())
+        return Dataset(
+            **self.data.take(held[torch.arange(count) * len(held) // count])._asdict(),
+            schema=self.data.schema,
+        )
 
     def training_set(self, setting: Setting, seeds: Sequence[int]) -> Dataset:
         split, tasks, inputs = self._ranked(seeds)
@@ -126,6 +129,7 @@ class Subsets:
             rows = torch.arange(len(y))[:, None]
             x, y = x.expand(len(y), -1, -1)[rows, points], y[rows, points]
             mask = None if mask is None else mask[rows, points]
+        described = {**self.data.descriptions(), "schema": self.data.schema}
         if setting.noise:
             y = y + setting.noise * torch.randn(y.shape, generator=generator, dtype=y.dtype)
-        return Dataset(alpha=alpha, u=u, x=x, y=y, mask=mask, **self.data.descriptions())
+        return Dataset(alpha=alpha, u=u, x=x, y=y, mask=mask, **described)

@@ -18,7 +18,7 @@ import numpy as np
 from mno_ext.data.files import listed
 from mno_ext.data.formats.arrays import Array, Index, ReadOptions, in_memory, unreadable
 from mno_ext.data.formats.source import Source
-from mno_ext.data.formats.tables import joined
+from mno_ext.data.formats.tables import ROWS, joined
 
 FILENAME = "filename@"
 _UNSIGNED = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
@@ -63,10 +63,20 @@ class Catalog:
         self.arrays: dict[Source, dict[str, Array]] = {}
         self._open: set[Source] = set()
         for path in sorted(given, key=natural):
-            source = Source(path, options)
-            self.keep_open([source])
-            arrays = {name: self._reopening(source, name) for name in source.arrays}
-            self.arrays[source] = _numbers_in_names(path, arrays) | arrays
+            self.add(path, options)
+
+    def add(self, path: Path, options: ReadOptions) -> None:
+        source = Source(path, options)
+        self.keep_open([source])
+        arrays = {name: self._reopening(source, name) for name in source.arrays}
+        self.arrays[source] = _numbers_in_names(path, arrays) | arrays
+
+    def blank(self, name: str) -> None:
+        """Read these arrays as zeros, where only their shapes matter."""
+        for match in self.find(name):
+            zeros = np.broadcast_to(np.float32(0), match.array.shape)
+            blank = replace(match.array, dtype=zeros.dtype, fetch=zeros.__getitem__, problem=None)
+            self.arrays[match.source][match.name] = blank
 
     def _reopening(self, source: Source, name: str) -> Array:
         self._open.add(source)
@@ -93,6 +103,12 @@ class Catalog:
     def has(self, name: str) -> bool:
         return any(name in arrays for arrays in self.arrays.values())
 
+    def finds(self, name: str) -> bool:
+        try:
+            return bool(self.find(name))
+        except ValueError:
+            return False
+
     def find(self, name: str) -> list[Match]:
         """`*` stands for part of a name: for several columns in a table, and else for units."""
         wildcard = re.compile("([^/@]+)".join(map(re.escape, name.split("*"))))
@@ -102,9 +118,10 @@ class Catalog:
                 matches.append(Match(source, name, arrays[name]))
                 continue
             hits = [hit for other in arrays if "*" in name and (hit := wildcard.fullmatch(other))]
-            columns = [arrays[hit[0]] for hit in hits if len(arrays[hit[0]].shape) == 1]
-            if source.format == "table" and columns:
-                matches.append(Match(source, name, joined(name, columns)))
+            titles = [hit[0] for hit in hits if arrays[hit[0]].dims == (ROWS,)]
+            if source.format == "table" and titles:
+                columns = [arrays[title] for title in titles]
+                matches.append(Match(source, name, joined(name, columns, titles)))
             else:
                 hits.sort(key=lambda hit: natural(hit[0]))
                 matches += [Match(source, hit[0], arrays[hit[0]], hit.groups()) for hit in hits]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
-from mno_ext.data.conversion.converter import are_words, labels_of
 from mno_ext.data.conversion.evidence import missing_values, varies
 from mno_ext.data.conversion.guess import Guess
 from mno_ext.data.conversion.listing import Entry
@@ -169,3 +168,15 @@ def _start_differs(
     return last.shape == output.array.shape and not np.array_equal(
         last.read()[at_start].reshape(values.shape), values, equal_nan=True
     )
+
+
+def labels_of(match: "object") -> list[str]:
+    """The distinct texts of a column, if they are few."""
+    labels = np.unique(match.array.read()).tolist()
+    return labels if len(labels) <= 64 and "" not in labels else []
+
+
+def are_words(labels: Sequence[str]) -> bool:
+    """As opposed to numbers that a few texts have spoilt."""
+    numbers = sum(label.replace(".", "").replace(",", "").lstrip("-").isdigit() for label in labels)
+    return 2 * numbers < len(labels)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mno_ext.data.conversion.specs import (
     COORD,
     INPUTS,
     ROW,
+    SENSORS_AT,
     Axis,
     Request,
     is_point_axis,
@@ -20,6 +21,7 @@ from mno_ext.data.conversion.specs import (
 )
 from mno_ext.data.conversion.views import View, Window, view_of
 from mno_ext.data.formats.arrays import blocks, check_memory
+from mno_ext.data.formats.tables import run_of
 from mno_ext.data.layouts import as_mask
 
 # Values read at once: 32 MB as float64.
@@ -36,12 +38,18 @@ class Outputs(NamedTuple):
 
 
 class Part:
-    """`samples` and `points` give the sizes of the axes that flatten into S and J."""
+    """`samples` and `points` give the sizes of the axes that flatten into S and J.
 
-    def __init__(self, views: Views, request: Request) -> None:
-        self.request = request
+    `stated` are the positions that a file itself gives the axes of its inputs.
+    """
+
+    def __init__(self, views: Views, request: Request, stated: Sequence[View]) -> None:
+        self.request, self.stated = request, stated
         sizes = _agreed_sizes(views, request)
-        views = views | {"x": views["x"] + _grids(views, sizes, request)}
+        views = views | {
+            "x": views["x"] + _grids(views, sizes, request),
+            SENSORS_AT: _sensor_grids(views, sizes, request) + views[SENSORS_AT],
+        }
         views, unused = _sliced(views, request.slices)
         if ROW in sizes:
             views, unused = _sliced(gather_rows(views, request), unused)
@@ -118,6 +126,12 @@ class Part:
         y = self._joined(read["y"], leading) if read["y"] else None
         return Outputs(x, y, counted.reshape(-1, self.point_count))
 
+    def source_rows(self, window: Window) -> np.ndarray:
+        """(n, J): the row of a tall table that each point came from."""
+        (view,) = self.views[ROW]
+        rows = view.read(self._order("x"), window).astype(np.int64)
+        return self._joined([rows], _shape(window))[..., 0]
+
     def _order(self, role: str) -> list[str]:
         return [*self.samples, *self.points, _COLUMNS[role]]
 
@@ -192,11 +206,13 @@ def _grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
         name: size for name, size in sizes.items() if is_point_axis(name) and name not in covered
     }
     for name, grid in request.grids.items():
+        if _is_for_sensors(name, views, sizes, request):
+            continue
         if grid.size and not request.y and name not in covered:
             free[name] = grid.size
         if name not in free:
             raise ValueError(
-                f"--grid names {name}, which is not a point axis without coordinates; without "
+                f"--grid names {name}, which is not an axis without coordinates; without "
                 f"--y, give its size too, as in {name}=0:1:64"
             )
         if grid.size not in (None, free[name]):
@@ -214,11 +230,30 @@ def _grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
             label, values = f"{ends.start:g} to {ends.stop:g}", np.linspace(*ends[:2], size)
         else:
             label, values = f"index / {whole}", np.arange(kept.start, kept.stop, kept.step) / whole
-        grids.append(view_of(f"({label})", values, [name]))
+        known: dict[str, Any] = {} if ends else {"made_up": whole}
+        if not ends and (entries := views["y"][0].entries.get(name)) and not run_of(entries[0]):
+            known["entries"] = {name: entries}  # columns without numbers have no order of their own
+        grids.append(view_of(f"({label})", values, [name], title=name, **known))
     if not given and not grids:
         if not request.y:
             raise ValueError("without --y, the points must come from --x or --grid")
-        return [view_of("(one point, at 0)", np.zeros(()), [])]
+        return [view_of("(one point, at 0)", np.zeros(()), [], title="point", made_up=1)]
+    return grids
+
+
+def _is_for_sensors(axis: str, views: Views, sizes: dict[str, int], request: Request) -> bool:
+    """Whether `--grid` names an axis that only inputs have."""
+    has_it = any(axis in view.sizes for role in INPUTS for view in views[role])
+    return has_it and axis not in sizes and bool(request.y or not request.grids[axis].size)
+
+
+def _sensor_grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
+    grids = []
+    for axis, ends in request.grids.items():
+        if _is_for_sensors(axis, views, sizes, request):
+            owner = next(view for role in INPUTS for view in views[role] if axis in view.sizes)
+            values = np.linspace(*ends[:2], ends.size or owner.place(axis)[1])
+            grids.append(view_of(f"({ends.start:g} to {ends.stop:g})", values, [axis], title=axis))
     return grids
 
 

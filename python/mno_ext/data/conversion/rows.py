@@ -6,19 +6,30 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mno_ext.data.conversion.specs import COORD, FILE, INPUTS, ROW, Request, is_sample_axis
+from mno_ext.data.conversion.specs import (
+    COORD,
+    FILE,
+    INPUTS,
+    ROW,
+    SENSORS_AT,
+    Request,
+    is_sample_axis,
+)
 from mno_ext.data.conversion.views import View, view_of
 from mno_ext.data.dataset import CHUNK_VALUES, row_ids
 from mno_ext.data.formats.arrays import blocks, check_memory
 
 Views = dict[str, list[View]]  # by role
-SAMPLE, POINT = "sample", "point"
+SAMPLE, POINT, SENSOR = "sample", "point", "sensor"
 MASK_REMEDY = "pass --mask-missing to leave such points out"
 FILL_REMEDY = "slice such sensors away, or pass --fill VALUE"
 
 
 def gather_rows(views: Views, request: Request) -> Views:
-    """Replace the axis `row` by `sample` and `point`. The order of the rows does not matter."""
+    """Replace the axis `row` by `sample` and `point`. The order of the rows does not matter.
+
+    Under `row`, the result also says which row each point came from.
+    """
     everything = [view for role in views.values() for view in role]
     for view in everything:
         if clash := [name for name in view.sizes if is_sample_axis(name) or name == POINT]:
@@ -28,7 +39,8 @@ def gather_rows(views: Views, request: Request) -> Views:
         raise ValueError(f"the axis {ROW} needs an --x with the axes [{ROW}] or [{ROW},{COORD}]")
     count = positions[0].sizes[ROW]
     x = np.hstack([view.read([ROW, COORD]) for view in positions])
-    kept = np.flatnonzero(_counted_rows(views, request, count))
+    is_counted = _counted_rows(views, request, count)
+    kept = np.flatnonzero(is_counted)
 
     keys = views["group"]
     if not request.group:
@@ -36,34 +48,44 @@ def gather_rows(views: Views, request: Request) -> Views:
         keys = [view for role in roles for view in views[role] if ROW in view.sizes]
     ids = _ids(keys, count, request.fill if not request.group else None)
     samples = len(np.unique(ids[kept]))
-    if not request.group and 2 * samples > len(kept) > 1:
+    if views["y"] and not request.group and 2 * samples > len(kept) > 1:
         raise ValueError(
             f"{len(kept)} rows have {samples} different inputs. Either each row is a sample (name "
             f"its axis {SAMPLE}), or an input varies along a sample's rows (pass --group with "
             f"the column that numbers the samples, or --group {FILE})"
         )
-    rows, counted = _table_of_rows(kept, ids, x)
-    _check_repeats(views["y"], rows, counted, x, named=bool(request.group))
+    counted_rows, counted = _table_of_rows(kept, ids, x)
+    _check_repeats(views["y"], counted_rows, counted, x, named=bool(request.group))
+    # A row whose output is missing stays, as a masked point, so that it keeps its place.
+    placed = np.isin(ids, ids[kept]) & np.isfinite(x).all(1)
+    rows, filled = _table_of_rows(np.flatnonzero(placed | is_counted), ids, x)
+    firsts = counted_rows[:, 0]
 
     def gathered(view: View, rows: np.ndarray, axes: list[str]) -> View:
         if ROW not in view.sizes:
             return view
         others = [name for name in view.sizes if name != ROW]
-        return view_of(view.name, _take(view, rows), [*axes, *others], view.where)
+        return view.holding(_take(view, rows), [*axes, *others])
 
     result: Views = {
         role: [gathered(view, rows, [SAMPLE, POINT]) for view in views[role]]
         for role in ("x", "y", "mask")
     }
-    result["mask"].append(view_of("padding", counted, [SAMPLE, POINT]))
+    result["mask"].append(view_of("padding", filled & is_counted[rows], [SAMPLE, POINT]))
+    numbers = np.asarray(positions[0].place(ROW)[0])[rows]
+    result[ROW] = [view_of(ROW, np.where(filled, numbers, -1), [SAMPLE, POINT])]
+    result["group"] = [gathered(view, firsts, [SAMPLE]) for view in views["group"]]
+    result[SENSORS_AT], sensors = list(views[SENSORS_AT]), None
     for role in INPUTS:
         result[role] = []
         for view in views[role]:
             if ROW not in view.sizes or any(view is key for key in keys) or _constant(view, ids):
-                result[role].append(gathered(view, rows[:, 0], [SAMPLE]))
+                result[role].append(gathered(view, firsts, [SAMPLE]))
             else:
-                sensors = _sensor_rows(view, positions, request, ids, x, ids[rows[:, 0]])
-                result[role].append(gathered(view, sensors, [SAMPLE, "sensor"]))
+                sensors = _sensor_rows(view, positions, request, ids, x, ids[firsts])
+                result[role].append(gathered(view, sensors, [SAMPLE, SENSOR]))
+    if sensors is not None:
+        result[SENSORS_AT] += [gathered(view, sensors[0], [SENSOR]) for view in positions]
     return result
 
 

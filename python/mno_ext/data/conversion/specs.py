@@ -3,10 +3,14 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
-INPUTS = ("alpha", "u")
+from mno_ext.schema import INPUTS
+
+SENSORS_AT = "sensors_at"
+# The options that name arrays. The first output leads, since it has every sample and point.
+ARRAY_ROLES = ("y", "x", *INPUTS, "mask", "group", SENSORS_AT)
 # Axis names with a fixed meaning. Any other name is an axis of points, or of sensors.
 CHANNEL, COORD, ROW, FILE = "channel", "coord", "row", "file"
 _SAMPLE_AXIS = re.compile(r"(sample|task|input)s?\d*")
@@ -99,7 +103,10 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The options of `mno convert`. `grids` is `--grid`; `slices` is `--slice` and `--stride`."""
+    """The options of `mno convert`. `grids` is `--grid`; `slices` is `--slice` and `--stride`.
+
+    An empty list in `labels` stands for the labels that the files hold.
+    """
 
     alpha: Sequence[str] = ()
     u: Sequence[str] = ()
@@ -114,7 +121,19 @@ class Request:
     mask_missing: bool = False
     missing: float | None = None
     fill: float | None = None
+    sensors_at: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def masks_missing(self) -> bool:
         return self.mask_missing or self.missing is not None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return asdict(self) | {"slices": list(map(str, self.slices))}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Request":
+        grids = {name: Grid(*grid) for name, grid in stored["grids"].items()}
+        return cls(**{**stored, "grids": grids, "slices": list(map(parse_axis, stored["slices"]))})

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mno_ext.data.conversion.specs import Axis, Spec
 from mno_ext.data.formats.arrays import Array, check_memory, in_memory
 from mno_ext.data.layouts import real_dtype
 
+LABEL = "label"  # the axis of a column of labels, once each has its indicator
 Window = Mapping[str, slice]  # part of some axes, and all of the others
 
 
@@ -24,6 +26,11 @@ class View:
     names: tuple[str | None, ...]
     ranges: tuple[range, ...]
     missing: float | None = None  # a value that is read as NaN
+    title: str = ""  # the name of its quantity
+    unit: str | None = None
+    # For some axes, the name of each entry, counted before any slice.
+    entries: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    made_up: int | None = None  # for coordinates j / n, that n
 
     def __str__(self) -> str:
         return f"{self.where}{self.name}"
@@ -35,6 +42,21 @@ class View:
     @property
     def dtype(self) -> np.dtype:
         return self.array.dtype if self.array.is_text else real_dtype(self.array.dtype)
+
+    def place(self, axis: str) -> tuple[range, int]:
+        """The entries that are kept along an axis, and how many the array has."""
+        position = self.names.index(axis)
+        return self.ranges[position], self.array.shape[position]
+
+    def kept_entries(self, axis: str) -> list[str]:
+        names = self.entries.get(axis)
+        return [names[index] for index in self.place(axis)[0]] if names else []
+
+    def holding(self, values: np.ndarray, axes: Sequence[str]) -> "View":
+        """The same quantity with other values, which were read from this view."""
+        entries = {axis: self.kept_entries(axis) for axis in self.entries if axis in axes}
+        known = {"title": self.title, "unit": self.unit, "made_up": self.made_up}
+        return view_of(self.name, values, axes, self.where, entries=entries, **known)
 
     def narrowed(self, window: Window) -> "View":
         parts = (window.get(name or "", slice(None)) for name in self.names)
@@ -86,8 +108,11 @@ class View:
         raise ValueError(f"{self}{index} is {'infinite' if infinite else f'missing; {remedy}'}")
 
 
-def view_of(name: str, values: np.ndarray, axes: Sequence[str], where: str = "") -> View:
-    return View(name, where, in_memory(values), tuple(axes), tuple(map(range, values.shape)))
+def view_of(
+    name: str, values: np.ndarray, axes: Sequence[str], where: str = "", **known: Any
+) -> View:
+    ranges = tuple(map(range, values.shape))
+    return View(name, where, in_memory(values), tuple(axes), ranges, **known)
 
 
 def bind(spec: Spec, match: Match, missing: float | None = None) -> View:
@@ -119,8 +144,11 @@ def one_hot(view: View, labels: Sequence[str]) -> View:
     hot = values[..., None] == known
     if (wrong := hot.sum(-1) != 1).any():
         value = values[wrong].flat[0].item()
-        raise ValueError(f"{view} holds {value!r}, which is not exactly one of its --labels")
-    return view_of(view.name, hot, [*view.sizes, "label"], view.where)
+        raise ValueError(
+            f"{view} holds {value!r}, which is not exactly one of its labels {', '.join(labels)}"
+        )
+    hot_view = view.holding(hot, [*view.sizes, LABEL])
+    return replace(hot_view, entries={**hot_view.entries, LABEL: labels})
 
 
 def _number(text: str) -> float:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...schema import Quantity, Schema
 from ..box import Box
 from ..functions import FunctionDistribution, GaussianField, Rescaled, Sines
 from ..problem import Distribution, Operator, Problem
@@ -59,8 +60,14 @@ def pde_family(
     alpha: Distribution,
     ood_alpha: Distribution,
     alpha_sensors: Tensor | None = None,
+    along: str = "x",
 ) -> Problem:
-    """A problem on `(t, x)` in [0, 2]^2 whose input is an initial condition of two sines."""
+    """A problem on `(t, x)` in [0, 2]^2 whose input is an initial condition of two sines.
+
+    Parameters are called a1, a2 and so on. A coefficient is called a, and varies `along` t or x.
+    """
+    numbers = [f"a{number + 1}" for number in range(alpha.dim)]
+    task = numbers if alpha_sensors is None else Quantity("a", axes=[along])
     return Problem(
         operator=operator,
         description=description,
@@ -71,4 +78,5 @@ def pde_family(
         alpha_sensors=alpha_sensors,
         u=Rescaled(Sines(terms=2, max_frequency=4, period=LENGTH), on=CENTRES),
         u_sensors=CENTRES,
+        schema=Schema(alpha=task, u=Quantity("u", axes=["x"]), x=["t", "x"]),
     )

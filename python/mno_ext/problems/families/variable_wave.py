@@ -57,4 +57,5 @@ FAMILY = pde_family(
     alpha=Profile(TIMES, length_scale=PROFILE_SCALE),
     ood_alpha=Profile(TIMES, length_scale=OOD_PROFILE_SCALE),
     alpha_sensors=TIMES,
+    along="t",
 )

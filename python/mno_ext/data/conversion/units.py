@@ -1,0 +1,175 @@
+"""From a request and the files' arrays to parts: one for each file, or match of a wildcard."""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mno_ext.data.conversion import naming
+from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match, Unit
+from mno_ext.data.conversion.inference import infer_axes
+from mno_ext.data.conversion.parts import Part
+from mno_ext.data.conversion.rows import Views
+from mno_ext.data.conversion.specs import ARRAY_ROLES, FILE, SENSORS_AT, Request, Spec, parse_spec
+from mno_ext.data.conversion.views import View, bind, one_hot
+from mno_ext.schema import INPUTS, ROLES, Quantity, Schema
+
+# A column with more distinct texts than this is not read as labels unless they are listed.
+MAX_LABELS = 64
+
+
+def text_columns(request: Request) -> frozenset[str]:
+    """The columns that only name things. As numbers, runs 1.1 and 1.10 would be one."""
+
+    def names(*roles: str) -> set[str]:
+        texts = [text for role in roles for text in getattr(request, role)]
+        return {*texts, *(text.rsplit("[", 1)[0] for text in texts)}
+
+    unlisted = {name for name, labels in request.labels.items() if not labels}
+    return frozenset(names("group") - names(*INPUTS, "x", "y", "mask") | unlisted)
+
+
+class Parts:
+    """The parts with their schemas. They are made again for each pass, so only one is in memory.
+
+    `request` is the one that was given, with every axis and label written out. `gives` has the
+    quantities that came from each array, under its role and its text in the request.
+    """
+
+    def __init__(self, catalog: Catalog, request: Request) -> None:
+        self.catalog, self.request = catalog, request
+        if not request.alpha and not request.u:
+            raise ValueError("give --alpha or --u, or both; `mno inspect` lists the arrays")
+        specs = [
+            Spec(role, text) if catalog.has(text) else parse_spec(role, text)
+            for role in ARRAY_ROLES
+            for text in getattr(request, role)
+            if (role, text) != ("group", FILE) or catalog.has(FILE)
+        ]
+        if bare := [spec for spec in specs if spec.role == SENSORS_AT and not spec.axes]:
+            raise ValueError(f"--sensors-at needs the input's axis, as in '{bare[0].name}[sensor]'")
+        inputs = [spec.name for spec in specs if spec.role in INPUTS]
+        if unknown := [name for name in request.labels if name not in inputs]:
+            raise ValueError(f"--labels names {unknown[0]}, which is no --alpha or --u")
+        names = [spec.name for spec in specs]
+        lead = names[0]
+        if not request.y:
+            lead = max(names, key=lambda n: (not n.startswith(FILENAME), len(catalog.find(n))))
+        found = catalog.units([lead, *names])
+        self.leads, self.units = [unit[0] for unit in found], [unit[1:] for unit in found]
+        for unit in self.units:
+            for spec, match in zip(specs, unit, strict=True):
+                self._check_readable(spec, match)
+        first, last = self.units[0], self.units[-1]
+        self.specs = infer_axes(
+            specs,
+            [match.array for match in first],
+            [one is other for one, other in zip(first, last, strict=True)],
+            len(self.units),
+            rows=bool(request.group or request.sensors),
+        )
+        self.titles = naming.titles(self.specs, first)
+        self.request = self._written_out()
+        self.gives: dict[str, list[str]] = {}
+        self._first = self._part(0, first)
+        if len(self.units) == 1:
+            self._first[0].warn_of_constant_inputs()
+
+    def _written_out(self) -> Request:
+        texts: dict[str, Any] = {role: [] for role in ARRAY_ROLES if role != "group"}
+        labels = dict(self.request.labels)
+        for position, spec in enumerate(self.specs):
+            texts.get(spec.role, []).append(str(spec))
+            if spec.role in INPUTS and not labels.get(spec.name, True):
+                matches = [unit[position] for unit in self.catalog.visit(self.units)]
+                labels[spec.name] = _labels(matches)
+        return replace(self.request, **texts, labels=labels)
+
+    def _check_readable(self, spec: Spec, match: Match) -> None:
+        array = match.array
+        is_input = spec.role in INPUTS
+        as_labels = spec.role == "group" or (is_input and spec.name in self.request.labels)
+        if not array.problem or (array.is_text and as_labels):
+            return
+        hint = ""
+        if array.is_text and is_input and _are_words(np.unique(array.read()).tolist()):
+            hint = f"; if these are labels, pass {shlex.join(['--labels', spec.name])}"
+        raise ValueError(f"{match} {array.problem}{hint}")
+
+    def check_names(self) -> None:
+        part, schema = self._first
+        naming.check_names(schema, [v for role in part.views.values() for v in role], self.request)
+
+    def __iter__(self) -> Iterator[tuple[Part, Schema]]:
+        for number, unit in enumerate(self.catalog.visit(self.units)):
+            yield self._part(number, unit) if number else self._first
+
+    def _part(self, number: int, unit: Unit) -> tuple[Part, Schema]:
+        views: Views = {role: [] for role in ARRAY_ROLES}
+        units, stated = dict[str, str | None](), []
+        for spec, match, title in zip(self.specs, unit, self.titles, strict=True):
+            arrays = self.catalog.arrays[match.source]
+            view = bind(spec, match, self.request.missing if spec.role in ("y", *INPUTS) else None)
+            view, positions = naming.annotated(view, title, arrays)
+            units |= {name: arrays[name].unit for name in match.array.entries or ()}
+            if FILE in view.sizes:
+                view = self._entry_of_unit(view, number)
+            if spec.role in INPUTS and spec.name in self.request.labels:
+                view = one_hot(view, self.request.labels[spec.name])
+            views[spec.role].append(view)
+            stated += positions if spec.role in INPUTS else []
+        part = Part(views, self.request, stated)
+        found = {role: naming.quantities(part, role, units) for role in ROLES}
+        if number == 0:
+            self._note_names(found)
+        roles: dict[str, Any] = {role: list(itertools.chain(*found[role])) for role in ROLES}
+        return part, Schema(**roles)
+
+    def _note_names(self, found: dict[str, list[list[Quantity]]]) -> None:
+        for role, groups in found.items():
+            specs = [spec for spec in self.specs if spec.role == role]
+            for spec, group in zip(specs, groups, strict=False):  # x goes on with the grids
+                names = [each.columns() if role == "x" else [str(each)] for each in group]
+                self.gives[f"{role} {spec}"] = list(itertools.chain(*names))
+
+    def _entry_of_unit(self, view: View, number: int) -> View:
+        if view.sizes[FILE] != len(self.units):
+            raise ValueError(
+                f"{view} has {view.sizes[FILE]} entries along {FILE}, for {len(self.units)} files"
+            )
+        if number == 0 and self.catalog.is_own_order({unit[0].source.path for unit in self.units}):
+            raise ValueError(
+                f"the entries of {view} could follow the files as they are given, or in the order "
+                "of their names; give the files in the order of their names"
+            )
+        return view.dropping(FILE, number)
+
+    def names(self) -> list[str]:
+        """What tells the units apart: the file's name, its folder if need be, and the wildcards."""
+        paths = {lead.source.path for lead in self.leads}
+        is_enough = len({path.name for path in paths}) == len(paths)
+        return [
+            "/".join([*(path.parts[-1 if is_enough else -2 :] if len(paths) > 1 else ()), *key])
+            for path, key in ((lead.source.path, lead.key) for lead in self.leads)
+        ]
+
+
+def _are_words(texts: Sequence[str]) -> bool:
+    """As opposed to numbers that a few texts have spoilt."""
+    numbers = sum(text.replace(".", "").replace(",", "").lstrip("-").isdigit() for text in texts)
+    return 2 * numbers < len(texts)
+
+
+def _labels(matches: Sequence[Match]) -> list[str]:
+    found: set[str] = set()
+    for match in matches:
+        values = np.unique(match.array.read()).tolist()
+        found.update(each if isinstance(each, str) else f"{each:.15g}" for each in values)
+        if {"", "nan"} & found:
+            raise ValueError(f"{match} has an empty cell, and every sample needs a label")
+        if len(found) > MAX_LABELS:
+            raise ValueError(f"{match} has over {MAX_LABELS} labels; list them after --labels")
+    return sorted(found)
