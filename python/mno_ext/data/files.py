@@ -16,7 +16,7 @@ from mno_ext.data.dataset import Dataset, Samples
 from mno_ext.data.descriptions import DESCRIPTIONS
 from mno_ext.data.formats.arrays import Array, check_memory
 from mno_ext.data.formats.source import Source
-from mno_ext.data.formats.writer import VERSION, VERSION_KEY, write_arrays
+from mno_ext.data.formats.writer import VERSION, VERSION_KEY, ArrayWriter, write_arrays
 from mno_ext.data.layouts import find_layout
 from mno_ext.data.stored import OnDisk
 
@@ -163,18 +163,25 @@ def _matlab_shapes(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, .
 def save_data(data: Dataset, path: str | os.PathLike[str], overwrite: bool = False) -> None:
     """Write .npz or HDF5 (.h5), atomically. An existing file is an error unless `overwrite`."""
     with write_arrays(path, overwrite) as writer:
-        for name, values in data.arrays().items():
-            if isinstance(values, OnDisk):
-                writer.declare(name, values.shape, torch.empty(0, dtype=values.dtype).numpy().dtype)
-                for _, rows in data.row_blocks(name):
-                    writer.append(name, rows)
-            else:
-                writer.put(name, values)
+        for name in data.arrays():
+            copy_array(data, name, writer)
         for name, sizes in data.descriptions().items():
             writer.put(name, sizes)
         writer.put("schema", data.schema.to_bytes())
         if data.source_rows is not None:
             writer.put("source_rows", data.source_rows)
+
+
+def copy_array(data: Dataset, name: str, writer: ArrayWriter) -> tuple[int, ...]:
+    """Write one of a dataset's arrays, and return its shape."""
+    values = getattr(data, name)
+    if isinstance(values, OnDisk):
+        writer.declare(name, values.shape, torch.empty(0, dtype=values.dtype).numpy().dtype)
+        for _, rows in data.row_blocks(name):
+            writer.append(name, rows)
+    else:
+        writer.put(name, values)
+    return tuple(values.shape)
 
 
 def save_arrays(

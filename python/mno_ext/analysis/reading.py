@@ -1,0 +1,41 @@
+"""What a model is asked about: a data file, a solver's files, a table, or values by name."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mno_ext.data import Dataset
+from mno_ext.models import Surrogate
+
+Path = str | os.PathLike[str]
+Data = Dataset | Path | Sequence[Path]
+
+
+def read_for(
+    model: Surrogate,
+    data: Data = (),
+    values: Mapping[str, Any] | None = None,
+    *,
+    outputs: bool = False,
+    **options: Any,
+) -> Dataset:
+    """The samples in one or more files, read as the model's training files were.
+
+    Args:
+        data: A data file, a solver's files, or a table with a column for each parameter. Where it
+            gives no points, they are the model's training points.
+        values: Inputs and coordinates by name, in place of those in the files.
+        outputs: Whether the files' outputs are needed, as for `evaluate`.
+        options: Those of `ReadOptions`, in place of the ones that the training files had.
+    """
+    from mno_ext.data.conversion.rereading import read_like
+
+    if isinstance(data, Dataset):
+        if values:
+            raise ValueError("a Dataset has its own inputs, so none can be set")
+        return data
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
+        raise TypeError(f"data must be a Dataset, or the names of files; got {type(data).__name__}")
+    points = None if model.points is None else model.points.numpy()
+    return read_like(model.schema, points, paths, values or {}, options, outputs)
