@@ -67,7 +67,7 @@ def test_partition_of_unity_of_eq_29(bumps):
         assert ((family.centres(nodes) - z[rows]).abs() <= family.reach * family.spacing).all()
 
 
-def test_depth_grows_as_log_of_one_over_eps_at_constant_width():
+def test_depth_grows_as_log_of_one_over_eps_for_a_fixed_number_of_inputs():
     """Inputs with no slope keep one sensor each, so eps alone changes the networks."""
     flat = theory.LipschitzSpace(dim=1, half_width=0.5, lipschitz=0, bound=1)
     sizes = []
@@ -87,6 +87,14 @@ def test_branch_sizes_are_those_in_the_docs(eps):
     assert size.depth <= n**2 * (math.log(n) + math.log(1 / eps)) + 3
     hat = theory.measure_network(theory.SimplexBumps(family.half_widths, 3).network(0))
     assert (hat.depth, hat.width) == (3 + math.ceil(math.log2(n)), 2 * n)
+
+
+@pytest.mark.parametrize(("eps", "sensors", "width"), [(0.1, 3, 8), (0.05, 6, 12), (0.01, 26, 52)])
+def test_the_width_grows_with_the_sensors(eps, sensors, width):
+    network = theory.plan(**constants(), eps=eps).branches[0].network(0)
+    size = theory.measure_network(network)
+    assert (size.inputs, size.width) == (sensors, width)
+    assert torch.linalg.matrix_rank(network.layers[0].weight) == sensors
 
 
 @pytest.mark.parametrize("index", [-1, 9, (0, 3), (0,), (0.5, 1.0)])

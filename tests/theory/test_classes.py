@@ -4,7 +4,7 @@ from dataclasses import astuple, replace
 import pytest
 import torch
 
-from mno_ext import MNO, DeepONetC, MIONet, SeparableMNO, theory
+from mno_ext import MNO, Dataset, DeepONetC, MIONet, SeparableMNO, fit, theory
 from mno_ext.models import Affine, ConvBranch, Scaling
 
 KINDS = {
@@ -53,6 +53,44 @@ def test_a_model_is_measured_as_def_2_4_counts():
     assert found.networks["b"].output == pytest.approx(model.u_branch(data[1]).abs().max().item())
     assert theory.measure(model).includes(found) and not found.includes(theory.measure(model))
     assert found.architecture.log_theta_entries == pytest.approx(math.log(24))
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"activation": "gelu"}, "activation='gelu'"),
+        ({"fourier_features": 2}, "fourier_features=2"),
+        ({"periodic": {0: 0.7}}, "a periodic axis"),
+        ({"clip": None}, "no clip"),
+    ],
+)
+def test_a_model_outside_def_2_4_is_refused_with_the_reason(name, options, reason):
+    model = build(name, **{"clip": 1.0, **options})
+    with pytest.raises(ValueError, match=rf"because it has {reason}\."):
+        theory.measure(model)
+    assert theory.measure(model, strict=False).networks["tau"].width == 8
+
+
+def test_a_smooth_network_is_outside_def_2_2_unless_it_is_affine():
+    model = build("separable", activation="tanh", depth=(0, 2, 2))
+    with pytest.raises(ValueError, match="activation='tanh'"):
+        theory.measure_network(model.trunk)
+    assert theory.measure_network(model.trunk, strict=False).depth == 3
+    assert theory.measure_network(model.alpha_branch).depth == 1
+
+
+def test_a_bounded_fit_is_in_def_2_4_only_with_the_papers_networks():
+    torch.manual_seed(0)
+    alpha, u, x = 1 + torch.rand(20, 2), 1 + torch.rand(20, 3), torch.linspace(0, 1, 64)[:, None]
+    data = Dataset(alpha=alpha, u=u, x=x, y=alpha[:, :1] * u[:, :1].square() * x.T.cos() - 2)
+    options = dict(steps=5, width=8, bounds=theory.Bounds(0.1, 0.3, 0.5), progress=False)
+    with pytest.raises(ValueError, match=r"activation='gelu', fourier_features=\d+, no clip"):
+        theory.measure(fit(data, **options))
+    model = fit(data, **options, activation="relu", fourier_features=0, clip=6.0)
+    found = theory.measure(model, alpha, u, x)
+    assert found.clip == 6 and found.theta <= 0.1
+    assert all(f.weight <= 0.3 and f.output <= 0.5 for f in found.networks.values())
 
 
 def scalar_network(inputs):
@@ -112,7 +150,7 @@ def test_projection_enters_the_class_and_then_changes_nothing(name):
     assert not bounds.contains(model, *data)
     bounds.project(model, *data)
     assert bounds.contains(model, *data)
-    found = theory.measure(model, *data)
+    found = theory.measure(model, *data, strict=False)
     assert model.theta is None or found.theta <= 0.3
     assert all(f.weight <= 0.1 and f.output <= 0.01 for f in found.networks.values())
     before = [parameter.clone() for parameter in model.parameters()]
@@ -156,7 +194,7 @@ def test_an_absent_input_and_padded_points():
     bounds = theory.Bounds(output=0.01)
     bounds.project(model, None, u, x)
     assert bounds.contains(model, None, u, x)
-    assert list(theory.measure(model).networks) == ["b", "tau"]
+    assert list(theory.measure(model, strict=False).networks) == ["b", "tau"]
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -168,7 +206,7 @@ def test_periodic_axes_and_affine_branches(name):
     bounds = theory.Bounds(output=0.01)
     bounds.project(model, *data)
     assert bounds.contains(model, alpha, u, x + 3 * 0.7)
-    found = theory.measure(model, *(values.numpy() for values in data)).networks
+    found = theory.measure(model, *(values.numpy() for values in data), strict=False).networks
     assert found["tau"].output == pytest.approx(0.01, rel=1e-3)
     assert (found["b"].depth, found["b"].width) == (1, 0)
     assert not theory.complexity(build(name, periodic={0: 0.7})).relu
@@ -197,7 +235,7 @@ def test_a_convolution_is_measured_as_its_matrix(grid):
 
 @pytest.mark.parametrize("name", ["separable", "mno", "mionet"])
 def test_a_convolutional_model_is_counted_and_bounded(name):
-    model, data = build(name, u_shape=(5,)), inputs()
+    model, data = build(name, u_shape=(5,), clip=1.0), inputs()
     model.u_branch.dropout = 0.5
     bounds = theory.Bounds(weight=0.2, output=0.01)
     bounds.project(model, *data)
@@ -210,6 +248,8 @@ def test_a_warped_input_has_no_relu_network():
     model, (alpha, u, x) = scaled(build("separable", channels=2)), inputs()
     model.scaling.alpha = Affine([0, 0], 1, -9, 9, knee=[0.1, 0])
     assert not theory.complexity(model).relu
+    with pytest.raises(ValueError, match="a warped alpha"):
+        theory.measure(model)
     with pytest.raises(ValueError, match="warps alpha"):
         theory.freeze(model, x[0], u=u[0, 0])
     psi = theory.freeze(model, x[0], alpha=alpha[0, 0])

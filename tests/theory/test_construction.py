@@ -112,6 +112,37 @@ def test_a_small_case_runs_as_a_sparse_model_on_the_native_contraction(form, eps
     torch.testing.assert_close(found.double(), net(alpha, u, x), rtol=0, atol=2e-6)
 
 
+@pytest.mark.parametrize("bumps", ["product", "simplex"])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("output", "dtype"),
+    [(0, torch.float32), (3, torch.float32), (3e3, torch.float64), (3e6, torch.float64)],
+)
+def test_a_model_keeps_the_guarantee_at_any_size_of_output(output, dtype, form, bumps):
+    def G(alpha, u, x):
+        return output + pointwise(alpha, u, x)
+
+    arguments = constants(V=replace(LINE, bound=output + 1), eps=0.35, form=form, bumps=bumps)
+    net = theory.construct(G, **arguments)
+    model, x = net.to_model(), LINE.grid(31)
+    alpha, u = hard_inputs(net.plan.alpha_cover, 9, 1), hard_inputs(net.plan.u_cover, 9, 2)
+    inputs = alpha(net.alpha_sensors), u(net.u_sensors), x
+    found = model(*inputs)
+    assert model.theta.dtype == dtype
+    assert (found - net(*inputs)).abs().max() <= net.plan.budget["rounding"]
+    assert (found - G(alpha, u, x)).abs().max() <= net.plan.promised_error
+    assert theory.measure(model).clip >= found.abs().max()
+
+
+def test_a_float64_model_is_saved_and_loaded_exactly(tmp_path):
+    arguments = constants(V=replace(LINE, bound=3e6), eps=0.35)
+    net = theory.construct(lambda *inputs: 2.9e6 + pointwise(*inputs), **arguments)
+    model, inputs = net.to_model(), (*sensor_values(net), LINE.grid(7))
+    mno_ext.save(model, tmp_path / "model.safetensors")
+    own = {name: getattr(net.to_model(), name) for name in ("alpha_branch", "u_branch", "trunk")}
+    assert torch.equal(mno_ext.load(tmp_path / "model.safetensors", **own)(*inputs), model(*inputs))
+
+
 def test_a_model_holds_only_the_entries_that_lipschitz_inputs_reach():
     net = theory.construct(pointwise, **constants(lipschitz_u=0), eps=0.1)
     net = replace(net, G=lambda alpha, u, x: alpha(x) / 2)

@@ -131,11 +131,49 @@ def test_eq_9_for_the_theorems_class_is_vacuous_until_the_samples_are_astronomic
 def test_the_choice_of_eps_and_the_rates():
     n = 10**400
     ratio = math.log(n) / math.log(math.log(n))
-    assert theory.balanced_eps(n, **DIMS) == approx((2 / (4 * 2) * ratio) ** -0.5)
-    assert theory.balanced_eps(2.3e7, d_W=1, d_U=1) > 1 > theory.balanced_eps(2.5e7, d_W=1, d_U=1)
+    printed = (2 / (4 * 2) * ratio) ** -0.5
+    assert theory.balanced_eps(n, **DIMS) == approx(4 * printed)
+    assert theory.balanced_eps(n, **DIMS, constants=theory.Constants(C_W=4, C_U=4)) == approx(
+        printed
+    )
     assert theory.generalization_rate(n, **DIMS, constant=3).value == approx(3 / ratio)
     slower = math.log(math.log(n)) / math.log(math.log(math.log(n)))
     assert theory.generalization_rate(n, **DIMS, strategy="nested").value == approx(slower**-2)
+
+
+def chained(n, eps, d_V=1, **sizes):
+    architecture = theory.theorem_architecture(eps / 2, d_V=d_V, **sizes)
+    return theory.generalization_bound(
+        architecture, eps=eps, n_alpha=n, n_u=1, n_x=1, sigma=0.1, bound=1.0
+    )
+
+
+@pytest.mark.parametrize(("d_W", "d_U", "d_V"), [(1, 1, 1), (2, 1, 3), (1, 3, 2), (2, 2, 1)])
+@pytest.mark.parametrize(
+    "constants",
+    [None, theory.Constants(C_W=0.3, C_U=2, cover=5, C_prime=10)],
+    ids=["ones", "mixed"],
+)
+def test_the_chained_bound_falls_at_the_theorems_rate(d_W, d_U, d_V, constants):
+    dims, ratios = dict(d_W=d_W, d_U=d_U), []
+    for n in (10**10_000, 10**30_000, 10**100_000):
+        eps = theory.balanced_eps(n, **dims, constants=constants)
+        found = chained(n, eps, d_V, **dims, constants=constants)
+        assert found.value == approx(4 * eps**2)
+        assert found.log_terms["tasks"] < -math.log(n) / 2  # the proof's T_2
+        ratios.append(found.value / theory.generalization_rate(n, **dims).value)
+    assert ratios == approx([ratios[0]] * 3)
+
+
+def test_the_chain_is_vacuous_at_real_sizes_and_diverges_at_the_printed_eps():
+    dims = dict(d_W=1, d_U=1)
+    for n in (100, 10**9, 10**49):
+        assert chained(n, theory.balanced_eps(n, **dims), **dims).vacuous
+    for n in (10**50, 10**1000):
+        found = chained(n, theory.balanced_eps(n, **dims), **dims)
+        assert found.vacuous is None
+        assert found.value == approx(2304 * theory.generalization_rate(n, **dims).value)
+        assert chained(n, theory.balanced_eps(n, **dims) / 4, **dims).log > math.log(n) / 3
 
 
 def test_rates_say_when_n_is_too_small():

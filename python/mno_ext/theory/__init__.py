@@ -1,4 +1,7 @@
-"""The paper's classes, constructions and bounds, as things to compute with. See docs/theory.md."""
+"""The paper's classes, constructions and bounds, as things to compute with.
+
+This package explains the paper and builds no practical surrogate. See docs/theory.md.
+"""
 
 from .bounds import Bounds
 from .budget import Plan, plan

@@ -17,6 +17,9 @@ THETA_AXES = {"l": 0, "b": 1, "tau": 2}
 class Bounds:
     """Bounds on a model's stored numbers, which are in standardized units. None leaves one free.
 
+    They limit sizes only. A class of Def. 2.4 also needs ReLU networks of the plain inputs and a
+    clip, which `measure` checks.
+
     Args:
         theta: I, on each entry of a learned theta. A model without one has fixed ones.
         weight: kappa, on each weight and bias of l, b and tau.

@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def promised_error(self) -> float:
-        """The proved bound on the sup error. It is at most eps."""
+        """The bound on the sup error, at most eps. All but its allowance for rounding is proved."""
         return sum(self.budget.values())
 
     @property

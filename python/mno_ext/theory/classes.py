@@ -94,14 +94,35 @@ def _is_relu(network: nn.Module) -> bool:
     return affine or isinstance(network, BumpLayer) or network.activation == "relu"
 
 
+def _departures(model: OperatorModel) -> list[str]:
+    """The ways in which the model's own networks are not ReLU networks of the plain inputs."""
+    smooth = {network.activation for network in networks(model).values() if not _is_relu(network)}
+    found = [f"activation={name!r}" for name in sorted(map(str, smooth))]
+    if model.fourier_features:
+        found.append(f"fourier_features={model.fourier_features}")
+    if model.periodic:
+        found.append("a periodic axis")
+    return found + [
+        f"a warped {name}" for name in ("alpha", "u", "x", "y") if is_warped(model, name)
+    ]
+
+
 @torch.no_grad()
-def measure_network(network: nn.Module, rows: Tensor | None = None) -> NetworkClass:
+def measure_network(
+    network: nn.Module, rows: Tensor | None = None, *, strict: bool = True
+) -> NetworkClass:
     """The least sizes of Def. 2.2 that hold `network`.
 
     R is its largest output on `rows` (R, d_1), and infinite without them. A convolution counts as
-    its full matrix, so a weight counts once for each place where it is applied.
+    its full matrix, so a weight counts once for each place where it is applied. A network with
+    another activation than ReLU is in no such class, and is refused unless `strict` is false.
     """
     dense = _affine_layers(network)
+    if strict and not _is_relu(network):
+        raise ValueError(
+            f"Def. 2.2 holds only ReLU networks, and this one has activation={network.activation!r}"
+            "; pass strict=False for its sizes alone"
+        )
     inputs, layers = dense[0][0].shape[1], [_dense_layer(*layer) for layer in dense]
     if isinstance(network, ConvBranch):
         inputs, layers = math.prod(network.grid), [*_convolution_layers(network), *layers]
@@ -156,17 +177,31 @@ def measure(
     alpha: Tensor | None = None,
     u: Tensor | None = None,
     x: Tensor | None = None,
+    *,
+    strict: bool = True,
 ) -> ClippedClass:
-    """The least class of Def. 2.4 that holds `model`. Each R is measured on the given inputs.
+    """The class of Def. 2.4 with the sizes of `model`. Each R is measured on the given inputs.
 
     Weights and outputs are those of the stored networks, which work in standardized units.
+
+    Raises:
+        ValueError: if the model is in no such class, as one with the defaults of `fit` is not.
+            With `strict=False` its sizes are returned, but the paper says nothing about them.
     """
     parts, given = networks(model), any(values is not None for values in (alpha, u, x))
     rows = network_rows(model, alpha, u, x, standardized=False) if given else {}
+    classes = {name: measure_network(n, rows.get(name), strict=False) for name, n in parts.items()}
+    departures = _departures(model) + ["no clip"] * (model.clip is None)
+    if strict and departures:
+        raise ValueError(
+            f"the model is in no class of Def. 2.4, because it has {', '.join(departures)}. Such a "
+            "class needs activation='relu', fourier_features=0, a clip, and no periodic axis or "
+            "warp; pass strict=False for the model's sizes alone"
+        )
     return ClippedClass(
         clip=math.inf if model.clip is None else model.clip,
         theta=1.0 if model.theta is None else model.theta.abs().max().item(),
-        networks={name: measure_network(n, rows.get(name)) for name, n in parts.items()},
+        networks=classes,
     )
 
 
@@ -175,7 +210,7 @@ class Complexity:
     """A model's size, as the paper counts it and as it is stored."""
 
     bound: int
-    """The paper's bound on C(NN). It counts shared hidden layers once per output."""
+    """The paper's bound on C(NN), if `relu`. It counts shared hidden layers once per output."""
     symmetric_bound: int
     """The bound under Def. 3.9. It differs only for the concatenated form (Remark 3.22)."""
     stored: int
@@ -190,7 +225,7 @@ def complexity(model: OperatorModel) -> Complexity:
 
     A fixed theta counts its ones, except in MNO, where Remark 3.18 drops the term.
     """
-    classes = measure(model).networks
+    classes = measure(model, strict=False).networks
     if model.theta is not None:
         theta = int(model.theta.count_nonzero())
     else:
@@ -199,14 +234,12 @@ def complexity(model: OperatorModel) -> Complexity:
     source, frozen_biases = "Remark 3.18" if isinstance(model, MNO) else "Lemma 3.16", 0
     if isinstance(model, DeepONetC):
         source, frozen_biases = "Lemma 3.21", classes["b"].outputs * classes["b"].width
-    warped = any(is_warped(model, name) for name in ("alpha", "u", "x"))
-    has_features = bool(model.fourier_features or model.periodic or warped)
     return Complexity(
         bound=bound,
         symmetric_bound=bound + 2 * frozen_biases,
         stored=sum(int(parameter.count_nonzero()) for parameter in model.parameters()),
         source=source,
-        relu=not has_features and all(map(_is_relu, networks(model).values())),
+        relu=not _departures(model),
     )
 
 

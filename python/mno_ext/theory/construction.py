@@ -66,8 +66,9 @@ class ConstructedNetwork:
     def to_model(self) -> SeparableMNO | DeepONetC:
         """The same network as a sparse model, whose branches and trunk are literal ReLU networks.
 
-        It stores the entries of theta that members of W and U can reach, so it agrees with this
-        network on those. Only a large eps is small enough.
+        It keeps the guarantee, in float64 where float32 would not. It stores only the entries of
+        theta that members of W and U can reach and does not check its inputs, so its values at
+        other inputs mean nothing. Only the network for a coarse eps is small enough to store.
         """
         return convert.to_model(self.plan, self.theta_block)
 
@@ -193,7 +194,8 @@ def construct(
 ) -> ConstructedNetwork:
     """A network within `eps` of G for every alpha in W, u in U and x, with no training.
 
-    G is not called until the network is. The result prints its error budget and cost.
+    It shows Theorem 3.1 at work and is no surrogate: it calls G at every evaluation, usually at
+    many pairs of functions for each sample. The result prints its error budget and that cost.
 
     Args:
         G: takes two batches of B functions and points (J, d), and returns (B, J) in float64.

@@ -53,10 +53,31 @@ def _reachable(family: Bumps, covers: tuple[Cover, ...]) -> tuple[Tensor, Tensor
     return keep.nonzero()[:, 0], centres[keep]
 
 
+def _rounding_error(plan: Plan, dtype: torch.dtype) -> float:
+    """A bound on what a model in `dtype` adds to the error. Its bumps stay in float64.
+
+    The output is an average of entries of theta, so each rounding is relative to the largest.
+    There is one for each active term of the sums, and seven in a term's factors and products.
+    A rounded input moves less weight between the bumps than 8 * nodes roundings do.
+    """
+    terms = plan.worst_calls * 2**plan.V.dim
+    inputs = sum(8 * family.nodes * family.inputs for family in (*plan.branches, plan.trunk))
+    return (terms + 7 + inputs) * torch.finfo(dtype).eps / 2 * _ceiling(plan)
+
+
+def _ceiling(plan: Plan) -> float:
+    """No output is larger: theta is within V.bound + eps, and the products add less than eps."""
+    return plan.V.bound + 2 * plan.eps
+
+
 def to_model(
     plan: Plan, theta_block: Callable[[Tensor, Tensor], Tensor]
 ) -> SeparableMNO | DeepONetC:
-    """The model for `plan`, with theta from `theta_block(sensor values, points)`."""
+    """The model for `plan`, with theta from `theta_block(sensor values, points)`.
+
+    Theta has torch's default dtype if the budget's allowance for rounding covers that, and
+    otherwise float64. The clip never acts; it puts the model in a class of Def. 2.4.
+    """
     limits = [(branch, MAX_NETWORKS) for branch in plan.branches]
     for family, limit in [*limits, (plan.trunk, MAX_TRUNK_NETWORKS)]:
         if family.size > limit:
@@ -79,14 +100,18 @@ def to_model(
     entries = theta_block(values, plan.trunk.centres(_all_nodes(plan.trunk))).flatten()
     indices = torch.cartesian_prod(*numbers, torch.arange(plan.trunk.size)).T
     ranks = tuple(family.size for family in (*plan.branches, plan.trunk))
-    return (SeparableMNO if separable else DeepONetC)(
+    model = (SeparableMNO if separable else DeepONetC)(
         plan.alpha_cover.count,
         plan.u_cover.count,
         plan.V.dim,
         ranks=ranks,
         activation="relu",
+        clip=_ceiling(plan),
         theta=torch.sparse_coo_tensor(indices, entries, ranks, check_invariants=True),
         alpha_branch=BumpLayer(plan.branches[0]) if separable else None,
         u_branch=BumpLayer(plan.branches[-1]),
         trunk=BumpLayer(plan.trunk),
     )
+    if _rounding_error(plan, torch.get_default_dtype()) > plan.budget["rounding"]:
+        model.theta = nn.Parameter(entries)  # the constructor has rounded its own copy
+    return model

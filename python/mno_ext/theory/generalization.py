@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 import scipy  # its slow subpackages load at their first use
 
 from ._ranges import counting, non_negative, one_of, positive
-from .rates import Rate, exp_or_inf, log_inverse, log_ratio
+from .rates import Rate, exp_or_inf, log_ratio
 
 
 def _log_sum(logs: Iterable[float]) -> float:
@@ -86,11 +86,12 @@ def theorem_architecture(
 ) -> Architecture:
     """The classes F_1, F_2 and F_3 as Theorem 3.1 prints them, or those of Prop. 3.25.
 
-    Theorem 3.4 uses the separable ones at eps / 2.
+    Theorem 3.4 uses the separable ones at eps / 2, for any eps; Theorem 3.1 asks for a small one.
     """
+    positive(eps=eps)
     counting(d_W=d_W, d_U=d_U, d_V=d_V)
     one_of(("separable", "concatenated"), form=form)
-    t, c = log_inverse(eps), constants or Constants()
+    t, c = -math.log(eps), constants or Constants()
 
     def sensors(scale: float, dim: int) -> int:
         count = c.cover * exp_or_inf(dim * (t + math.log(2 / scale)))
@@ -162,6 +163,9 @@ def generalization_bound(
 ) -> GeneralizationBound:
     """Eq. 9, for a clipped class of these sizes that holds a network within eps of G.
 
+    It bounds the expected squared error of the exact minimizer of Def. 2.6, which no training run
+    is known to reach.
+
     sigma is the noise level and `bound` is beta_V. The covering radius eta defaults to the
     theorem's 4 bound / n_alpha. The constants are those of `log_metric_entropy`.
     """
@@ -194,14 +198,22 @@ def _log_sample_ratio(n: float, strategy: str) -> tuple[float, str | None]:
     return log_ratio(_log(math.log(n)), strategy, "n")
 
 
-def balanced_eps(n_alpha: float, *, d_W: int, d_U: int) -> float:
-    """Theorem 3.4's eps: (d / (4 + 2d) * log n / log log n)^(-1/d), with d = max(d_W, d_U).
+def balanced_eps(
+    n_alpha: float, *, d_W: int, d_U: int, constants: Constants | None = None
+) -> float:
+    """The eps at which Eq. 9 has Theorem 3.4's rate, for `theorem_architecture(eps / 2)`.
 
-    For d = 1 it stays above 1 until n_alpha passes 2.4e7.
+    The proof can afford d / (4 + 2d) * log n / log log n sensors on a domain of dimension d. It
+    counts eps^-d of them, where the class has cover * (4 / (C eps))^d, with C_W or C_U for C. This
+    is the least eps at which both true counts are affordable: four times the printed value under
+    the default constants. At the printed value the bound grows with n.
     """
     counting(d_W=d_W, d_U=d_U)
-    d = max(d_W, d_U)
-    return math.exp(-(math.log(d / (4 + 2 * d)) + _log_sample_ratio(n_alpha, "parallel")[0]) / d)
+    c, ratio = constants or Constants(), math.exp(_log_sample_ratio(n_alpha, "parallel")[0])
+    return max(
+        4 / scale * (d / (4 + 2 * d) * ratio / c.cover) ** (-1 / d)
+        for scale, d in ((c.C_W, d_W), (c.C_U, d_U))
+    )
 
 
 def generalization_rate(
@@ -216,7 +228,8 @@ def generalization_rate(
     """The squared error constant * (log n / log log n)^(-2 / max(d_W, d_U)).
 
     n counts tasks in Theorem 3.4, input functions in Remark 3.5, and pairs in Remark 3.28.
-    "nested" gives the earlier rate of Section 2.4. `bound` is beta_V.
+    "nested" gives the earlier rate of Section 2.4. `bound` is beta_V. With the default constant
+    this is a shape and no bound: Eq. 9 at `balanced_eps` is 2304 times larger for d = 1.
     """
     counting(d_W=d_W, d_U=d_U)
     positive(constant=constant, bound=bound)

@@ -102,7 +102,8 @@ def subnetwork_scalings(
 ) -> dict[str, dict[str, Size]]:
     """Table 3, as table["l" | "b" | "tau"]["count" | "width" | "depth" | "nonzeros" | "weight"].
 
-    `constant` multiplies each entry, and `d` each exponent that is itself a power of eps.
+    `constant` multiplies each entry, and `d` each exponent that is itself a power of eps. The
+    widths are the printed O(1), which no bump attains: it is at least as wide as its input.
     """
     one_of(STRATEGIES, strategy=strategy)
     counting(d_W=d_W, d_U=d_U, d_V=d_V)
@@ -139,9 +140,10 @@ def parameter_count(
     constant: float = 1.0,
     d: float = 1.0,
 ) -> Size:
-    """The non-zeros that suffice for accuracy eps: constant * eps^-(d eps^-max(d_W, d_U)).
+    """The paper's count of non-zeros for accuracy eps: constant * eps^-(d eps^-max(d_W, d_U)).
 
     That is Remarks 3.2 and 3.26 alike. The nested count of Section 2.3 is one exponential higher.
+    The count suffices only for a large enough `d`; `theorem_architecture` needs more than d = 1.
     """
     one_of(STRATEGIES, strategy=strategy)
     counting(d_W=d_W, d_U=d_U)
