@@ -69,4 +69,4 @@ def _draw(test: Dataset, predicted: Tensor, errors: Tensor, path: Path) -> None:
         for name, sample in (("Median", ranking[len(ranking) // 2]), ("Worst", ranking[-1]))
     }
     with atomic_write(path) as temporary:
-        field_figure(test.x, cases, axis_names=("t", "x")).savefig(temporary, format="png")
+        field_figure(test.x, cases, test.schema).savefig(temporary, format="png")

@@ -30,7 +30,8 @@ class ConvBranch(nn.Module):
     """Convolutions, with `grid` halved between them until it is small, then `layers` as in an MLP.
 
     Halving by averages generalises better than by strides. `dropout` acts on the features of the
-    last convolution, in training mode; `fit` sets it while it runs.
+    last convolution, in training mode; `fit` sets it while it runs. A row holds `fields` functions
+    on the grid, one after another, which are the channels of the first convolution.
     """
 
     # The channels after the first convolution, the second, and the others.
@@ -38,16 +39,22 @@ class ConvBranch(nn.Module):
     SMALL_AXIS = 4
 
     def __init__(
-        self, grid: tuple[int, ...], outputs: int, width: int, depth: int, activation: str
+        self,
+        grid: tuple[int, ...],
+        outputs: int,
+        width: int,
+        depth: int,
+        activation: str,
+        fields: int = 1,
     ) -> None:
         super().__init__()
-        self.grid, self.activation, self.dropout = grid, activation, 0.0
+        self.grid, self.activation, self.dropout, self.fields = grid, activation, 0.0, fields
         kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(grid) - 1]
         self.windows: list[tuple[int, ...]] = []
         while max(grid) > self.SMALL_AXIS:
             self.windows.append(tuple(2 if size > self.SMALL_AXIS else 1 for size in grid))
             grid = tuple(-(-n // s) for n, s in zip(grid, self.windows[-1], strict=True))
-        channels = [1, *(self.CHANNELS[min(i, 2)] for i in range(len(self.windows) + 1))]
+        channels = [fields, *(self.CHANNELS[min(i, 2)] for i in range(len(self.windows) + 1))]
         self.convolutions = nn.ModuleList(kind(a, b, 3, padding=1) for a, b in pairwise(channels))
         sizes = [channels[-1] * math.prod(grid), *[width] * depth, outputs]
         self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(sizes))
@@ -55,7 +62,8 @@ class ConvBranch(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         activate = ACTIVATIONS[self.activation]
         pool: Any = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(self.grid) - 1]
-        fields = rows.reshape(-1, *self.grid, 1).movedim(-1, 1)  # channels last is faster
+        fields = rows.reshape(-1, self.fields, *self.grid).movedim(1, -1)
+        fields = fields.reshape(-1).view(fields.shape).movedim(-1, 1)  # channels last is faster
         first, *others = self.convolutions
         fields = activate(first(fields))
         for convolution, window in zip(others, self.windows, strict=True):

@@ -3,7 +3,10 @@
 Margins are fixed, because matplotlib's layout engines would double the time to draw.
 """
 
+import re
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,12 +14,15 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
 
+from mno_ext.schema import Schema
 from mno_ext.training import History
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#6b7280"
 WIDTH = 11.0  # inches
 _ERROR = "relative L2 error, %"
 _MARKERS = 10_000  # more would only hide each other
+_THINNEST = 20  # a domain that is longer than this for its width would be drawn as a line
+_TIME = re.compile(r"(t|time|times|\w*_time)(?![a-z])", re.IGNORECASE)
 
 
 def panels(rows: int, columns: int, height: float, top: float = 0.35) -> tuple[Figure, np.ndarray]:
@@ -79,26 +85,42 @@ def sample_figure(errors: np.ndarray) -> Figure:
     return figure
 
 
-def field_figure(
-    x: Tensor, cases: dict[str, tuple[Tensor, Tensor]], axis_names: Sequence[str] | None = None
-) -> Figure:
+def field_figure(x: Tensor, cases: dict[str, tuple[Tensor, Tensor]], schema: Schema) -> Figure:
     """Truth, prediction and error at the points x (J, d): a row for each titled pair of (J,).
 
     Curves if one coordinate varies, maps if two do, and otherwise prediction against truth.
     """
     points = x.double().numpy()
-    names = axis_names or [f"x[{axis}]" for axis in range(points.shape[1])]
     varying = np.flatnonzero(np.ptp(points, axis=0)).tolist()
-    points, names = points[:, varying], [names[axis] for axis in varying]
-    draw = {1: _curves, 2: _maps}.get(len(names), _parity)
+    points, names = points[:, varying], [literal(schema.titles("x")[axis]) for axis in varying]
+    draw: Any = {1: _curves, 2: _maps}.get(len(names), _parity)
     figure, rows = panels(len(cases), 3 if draw is _maps else 2, 3.1)
+    if draw is _maps:
+        draw = partial(_maps, proportion=_proportion(points, schema, varying))
     for row, (title, (truth, predicted)) in zip(rows, cases.items(), strict=True):
         draw(row, points, truth.double().numpy(), predicted.double().numpy(), names)
         if title:
             place = row[0].get_position(original=True)
             height = (place.y0 + place.y1) / 2
-            figure.text(0.004, height, title, rotation=90, va="center", weight="bold")
+            figure.text(0.004, height, literal(title), rotation=90, va="center", weight="bold")
     return figure
+
+
+def literal(text: str) -> str:
+    """A user's text, which matplotlib must not read as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def _proportion(points: np.ndarray, schema: Schema, axes: list[int]) -> float | None:
+    """The domain's second extent over its first, if the two are lengths in one unit."""
+    counts = [each.made_up for each in schema.x for _ in range(each.size)]
+    names, units, cells = (
+        [column[axis] for axis in axes] for column in (schema.columns("x"), schema.units("x"), counts)
+    )
+    if units[0] != units[1] or any(map(_TIME.match, names)) or bool(cells[0]) != bool(cells[1]):
+        return None
+    width, height = np.ptp(points, axis=0) * [count or 1 for count in cells]
+    return height / width
 
 
 def _curves(
@@ -116,8 +138,17 @@ def _curves(
 
 
 def _maps(
-    row: np.ndarray, x: np.ndarray, truth: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+    row: np.ndarray,
+    x: np.ndarray,
+    truth: np.ndarray,
+    predicted: np.ndarray,
+    names: Sequence[str],
+    proportion: float | None,
 ) -> None:
+    if proportion is None:  # as for (t, x), whose time runs upward
+        x, names = x[:, ::-1], names[::-1]
+    elif not 1 / _THINNEST <= proportion <= _THINNEST:
+        names, proportion = [f"{names[0]} (not to scale)", names[1]], None
     error = predicted - truth
     shared = {"vmin": min(truth.min(), predicted.min()), "vmax": max(truth.max(), predicted.max())}
     signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
@@ -126,9 +157,8 @@ def _maps(
         "Prediction": (predicted, shared),
         "Prediction - truth": (error, signed),
     }
-    (vertical, down), (horizontal, across) = (np.unique(a, return_inverse=True) for a in x.T)
+    (horizontal, across), (vertical, down) = (np.unique(a, return_inverse=True) for a in x.T)
     is_grid = len(x) >= 16 and len(vertical) * len(horizontal) <= 4 * len(x)  # perhaps with holes
-    vertical_name, horizontal_name = names if is_grid else names[::-1]  # a grid as an image's rows
     for axes, (title, (values, style)) in zip(row, fields.items(), strict=True):
         if is_grid:
             image = np.full((len(vertical), len(horizontal)), np.nan)
@@ -139,8 +169,10 @@ def _maps(
             size = np.clip(20_000 / len(some), 3, 60)
             drawn = axes.scatter(*x[some].T, size, values[some], linewidths=0, **style)
         axes.figure.colorbar(drawn, ax=axes)
-        axes.set(title=title, xlabel=horizontal_name, facecolor="#d8dbe0")
-    row[0].set_ylabel(vertical_name)
+        axes.set(title=title, xlabel=names[0], facecolor="#d8dbe0")
+        if proportion is not None:
+            axes.set_aspect(proportion * np.ptp(x[:, 0]) / np.ptp(x[:, 1]), anchor="C")
+    row[0].set_ylabel(names[1])
 
 
 def _parity(
