@@ -100,6 +100,27 @@ def test_bad_tables(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("row", "units"),
+    [
+        ("m2/s,°C,kg/(m s)", ["m2/s", "°C", "kg/(m s)"]),
+        ("[furlong],(-),[kg/(m s)]", ["furlong", None, "kg/(m s)"]),
+        ("mm,,%", ["mm", None, "%"]),
+        ("m,Pa,NTU", ["m", "Pa", "NTU"]),
+        ("Length,Pressure,Heat flux\nm,kPa,W m-2", ["m", "kPa", "W m-2"]),
+        ("Length,Pressure,Heat flux", [None] * 3),
+        ("measured on Monday,,", [None] * 3),
+        ("m,Pa", [None] * 3),
+        ("NA,NA,NA", [None] * 3),
+    ],
+)
+def test_a_row_of_units(tmp_path, row, units):
+    (tmp_path / "a.csv").write_text(f"a,b,c\n{row}\n1.5,2,3\n4,5,6\n", "utf-8")
+    arrays = Source(tmp_path / "a.csv").arrays
+    assert [array.unit for array in arrays.values()] == units
+    assert arrays["a"].read().tolist() == [1.5, 4]
+
+
 def test_another_encoding_is_named(read):
     with pytest.raises(ValueError, match=r"not utf-8 text.*--encoding"):
         read("°C;p\n1;2\n", "cp1252")

@@ -20,6 +20,14 @@ _NUMBER = re.compile(rf"[-+]?((\d[\d.,]*|[.,]\d+){EXPONENT}|inf)", re.IGNORECASE
 # Values that are no numbers, such as <0.1, 5%, 2.5 m and #DIV/0!. They must not pass for units.
 _SPOILT = re.compile(r"[<>~$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%€]|-?\d+[.,]\d+ ?\w+|#[A-Z/0]+[!?]")
 _COMMENT = re.compile("^[#%] +")
+_BRACKETED = re.compile(r"\[([^][]*)\]|\(([^()]*)\)")
+# Enough to tell a row of units from one of descriptions. Other units may stand beside these.
+_UNIT_WORD = re.compile(
+    r"""[pnuµμmcdhkMGT]?(m|g|s|A|K|mol|Hz|N|Pa|J|W|Wh|C|V|F|Ω|[Oo]hm|S|T|H|[lL]|bar|eV|rad)
+    | sec | min | h | hr | d | yr | (second|minute|hour|day|year|degree|met(er|re))s? | deg[CF]?
+    | rpm | ppm | dB | atm | psi | ksi | in | ft | lbf? | kelvin""",
+    re.VERBOSE,
+)
 
 Rows = dict[int, list[str]]  # the cells of the lines that are not blank, by line number from 1
 
@@ -31,6 +39,7 @@ class Dialect(NamedTuple):
     header: int  # the line of the titles, or 0
     start: int  # the first line of values
     width: int
+    units: dict[int, str]  # by column
 
 
 def find_dialect(path: Path, options: ReadOptions) -> Dialect:
@@ -50,7 +59,26 @@ def find_dialect(path: Path, options: ReadOptions) -> Dialect:
         )
     titles = rows[header] if header else []
     decimal = options.decimal or _decimal_mark(body, delimiter)
-    return Dialect(delimiter, decimal, titles, header, start, max(map(len, [titles, *body])))
+    between = [cells for line, cells in rows.items() if 0 < header < line < start]
+    units = [found for cells in between if (found := _units(titles, cells))]
+    width = max(map(len, [titles, *body]))
+    return Dialect(
+        delimiter, decimal, titles, header, start, width, units[0] if len(units) == 1 else {}
+    )
+
+
+def _units(titles: list[str], cells: list[str]) -> dict[int, str]:
+    """Nothing, unless the row has a cell for each name, and most of those look like units."""
+    if any(titles[len(cells) :]) or any(cells[len(titles) :]):
+        return {}
+    units, likely = {}, 0
+    for k, cell in enumerate(cells):
+        bracketed = _BRACKETED.fullmatch(cell)
+        if (unit := cell[1:-1].strip() if bracketed else cell) not in (*MISSING, "-"):
+            units[k] = unit
+            words = re.findall(r"[^\W\d_²³¹]+", unit)
+            likely += bool(bracketed) or all(map(_UNIT_WORD.fullmatch, words))
+    return units if 2 * likely > len(units) else {}
 
 
 def _split(lines: list[str], delimiter: str) -> Rows:

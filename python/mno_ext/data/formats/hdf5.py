@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,16 @@ from mno_ext.data.formats.arrays import (
     too_large,
     unreadable,
 )
+from mno_ext.data.formats.conventions import ENCODING, UNITS, decoded, text, unit
 
 # Chunks often span many samples. Without room for a whole layer of them, each would be
 # decompressed again for every block of samples.
 _CHUNK_CACHE = {"rdcc_nbytes": 192 << 20, "rdcc_nslots": 20011}
-_PACKING = {"scale_factor": np.float32(1), "add_offset": np.float32(0)}
-_CONVENTIONS = (*_PACKING, "_FillValue", "missing_value")
+_FILTERS = {307: "bzip2", 32001: "blosc", 32004: "lz4", 32015: "zstd", 32026: "blosc2"}
+NO_FILTER = (
+    "is compressed with {}, for which no plugin is installed; save it with gzip, or set "
+    "HDF5_PLUGIN_PATH to a folder that has the plugin"
+)
 
 
 def open_hdf5(path: Path, stack: ExitStack) -> Any:
@@ -45,7 +50,7 @@ def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tu
             if isinstance(node, h5py.Dataset):
                 for field in node.dtype.names or [None]:
                     array = dataset(node, size, field)
-                    yield (child(name, field), array) if field else (name, _unpacked(array, node))
+                    yield (child(name, field), array) if field else (name, _described(array, node))
             yield from _attributes(name, node)
 
 
@@ -62,6 +67,8 @@ def dataset(node: Any, file_size: int, field: str | None = None) -> Array:
         return unreadable("has arrays for elements", shape)
     if not _written(node):
         return unreadable("was never written in full, and would be read as zeros", shape)
+    if missing := _missing_filter(node):
+        return unreadable(NO_FILTER.format(missing), shape)
 
     # A dataset has its own chunk cache, so those of a file with many are not kept open.
     file, name = node.file, node.name
@@ -78,25 +85,26 @@ def dataset(node: Any, file_size: int, field: str | None = None) -> Array:
     return Array(shape, dtype, fetch)
 
 
-def _unpacked(array: Array, node: Any) -> Array:
-    """Follow the attributes of netCDF's conventions, which plain HDF5 files also carry."""
-    keys = [key for key in _CONVENTIONS if key in node.attrs]
-    found = {key: np.asarray(node.attrs[key]).ravel() for key in keys}
-    found = {key: value for key, value in found.items() if value.dtype.kind in "iuf" and value.size}
-    if not found or array.problem or array.dtype.kind not in "iuf":
-        return array
-    packing = [found.pop(key, [neutral])[0] for key, neutral in _PACKING.items()]
-    dtype = np.result_type(array.dtype, np.float32, *packing)
-    missing = np.concatenate([np.empty(0, array.dtype), *found.values()])
-    if array.dtype.kind == "f":  # the attribute may have more digits than the values
-        missing = missing.astype(array.dtype)
+def _described(array: Array, node: Any) -> Array:
+    keys = (*ENCODING, *UNITS, "DIMENSION_LABELS")
+    attributes = {key: node.attrs[key] for key in node.attrs if key in keys}
+    labels = tuple(map(text, np.ravel(attributes.get("DIMENSION_LABELS", ""))))
+    dims = labels if all(labels) and len(labels) == len(array.shape) else None
+    return replace(decoded(array, attributes), dims=dims, unit=unit(attributes))
 
-    def fetch(index: Index) -> np.ndarray:
-        values = array.read(index)
-        unpacked = values.astype(dtype) * packing[0] + packing[1]
-        return np.where(np.isin(values, missing), dtype.type("nan"), unpacked)
 
-    return Array(array.shape, dtype, fetch)
+def _missing_filter(node: Any) -> str | None:
+    """The name of a filter that some chunk went through, and that this HDF5 library lacks."""
+    import h5py
+
+    pipeline = node.id.get_create_plist()
+    for position in range(pipeline.get_nfilters()):
+        code = pipeline.get_filter(position)[0]
+        if not h5py.h5z.filter_avail(code):
+            chunks = map(node.id.get_chunk_info, range(node.id.get_num_chunks()))
+            if not all(chunk.filter_mask >> position & 1 for chunk in chunks):  # 1 if skipped
+                return _FILTERS.get(code, f"HDF5 filter {code}")
+    return None
 
 
 def _written(node: Any) -> bool:
@@ -107,6 +115,24 @@ def _written(node: Any) -> bool:
         return node.id.get_storage_size() > 0
     counts = (-(-size // chunk) for size, chunk in zip(node.shape, node.chunks, strict=True))
     return node.id.get_num_chunks() >= math.prod(counts)
+
+
+def unwritten_and_unmarked(path: Path) -> set[str]:
+    """The variables of a netCDF-4 file that have gaps, and no fill value to show them."""
+    import h5py
+
+    names = set()
+
+    def check(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset) and node.dtype.kind in "iuf" and not _written(node):
+            never = node.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
+            if never or (node.dtype.itemsize == 1 and "_FillValue" not in node.attrs):
+                names.add(name)
+
+    if h5py.is_hdf5(path):
+        with h5py.File(path, "r") as file:
+            file.visititems(check)
+    return names
 
 
 def _attributes(name: str, node: Any) -> Iterator[tuple[str, Array]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,26 @@ from mno_ext.data.formats.arrays import (
     too_large,
     unreadable,
 )
+from mno_ext.data.formats.conventions import ENCODING, LIMITS, UNITS, decoded, unit
+from mno_ext.data.formats.hdf5 import NO_FILTER, unwritten_and_unmarked
+
+_BYTES_A_STRING = 16  # the least that one takes in a file
 
 
 def read_netcdf(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tuple[str, Array]]:
     import netCDF4
 
+    gaps = unwritten_and_unmarked(path)
     # An absolute path, because the library would fetch one that looks like a URL.
     file = stack.enter_context(netCDF4.Dataset(path.resolve()))
+    file.set_auto_maskandscale(False)
+    file.set_auto_chartostring(False)
     if file.data_model.startswith("NETCDF3"):
         _check_length(path, file)
-    yield from _group("", file, path.stat().st_size)
+    for name, array in _group("", file, path.stat().st_size):
+        if name in gaps and not array.problem:
+            array = unreadable("was never written in full, and has no fill value", array.shape)
+        yield name, array
 
 
 def _check_length(path: Path, file: Any) -> None:
@@ -52,17 +63,53 @@ def _group(prefix: str, group: Any, file_size: int) -> Iterator[tuple[str, Array
 
 
 def _variable(variable: Any, file_size: int) -> Array:
-    if not isinstance(variable.datatype, np.dtype) or variable.dtype.kind not in "iuf":
-        return unreadable("must hold real numbers, but holds text or records", variable.shape)
-    if problem := too_large(variable.shape, variable.dtype.itemsize, file_size):
+    import netCDF4
+
+    dtype = np.dtype(variable.dtype)
+    if dtype.kind != "U" and not isinstance(variable.datatype, np.dtype):
+        return unreadable("must hold real numbers, but holds records or lists", variable.shape)
+    if problem := too_large(variable.shape, dtype.itemsize or _BYTES_A_STRING, file_size):
         return unreadable(problem, variable.shape)
-    attributes = variable.ncattrs()
-    packing = [variable.getncattr(k) for k in ("scale_factor", "add_offset") if k in attributes]
-    dtype = np.result_type(variable.dtype, np.float32, *(np.asarray(v).dtype for v in packing))
-    if variable.dtype.itemsize == 1 and not {"_FillValue", "missing_value"} & set(attributes):
-        variable.set_auto_mask(False)  # or 255, in an image, would count as missing
+    keys = (*ENCODING, *LIMITS, *UNITS)
+    attributes = {key: variable.getncattr(key) for key in variable.ncattrs() if key in keys}
 
     def fetch(index: Index) -> np.ndarray:
-        return np.ma.filled(np.ma.asarray(variable[index or ...]).astype(dtype), np.nan)
+        try:
+            return variable[index or ...]
+        except RuntimeError as error:
+            if "undefined filter" in str(error):
+                raise Refused(NO_FILTER.format("an HDF5 filter")) from None
+            raise
 
-    return Array(variable.shape, dtype, fetch, variable.dimensions)
+    stored = Array(variable.shape, dtype, fetch, variable.dimensions, unit=unit(attributes))
+    if dtype.kind in "SU":
+        return _texts(stored, variable.name)
+    # Bytes have no spare value by default, or 255 in an image would count as missing.
+    has_default = "_FillValue" not in attributes and (
+        dtype.itemsize > 1 or "missing_value" in attributes
+    )
+    unwritten = dtype.type(netCDF4.default_fillvals[dtype.str[1:]]) if has_default else None
+    return decoded(stored, attributes, unwritten)
+
+
+def _texts(stored: Array, name: str) -> Array:
+    """Strings; or characters, whose last axis spells each string unless they name its entries."""
+    spelt = stored.dtype.kind == "S" and stored.dims not in ((), (name,))
+    rank = len(stored.shape) - spelt
+
+    def fetch(index: Index) -> np.ndarray:
+        values = stored.read(index)
+        if spelt:
+            values = np.ascontiguousarray(values).view(f"S{values.shape[-1]}")[..., 0]
+        if stored.dtype.kind == "S":
+            values = np.char.decode(values, "utf-8", "backslashreplace")
+        return np.char.strip(np.asarray(values, str))
+
+    shape, dims = stored.shape[:rank], (stored.dims or ())[:rank]
+    if not stored.size:
+        return unreadable("is empty", shape)
+    first = str(np.ravel(fetch((slice(1),) * len(shape)))[0])
+    problem = f"holds text, such as {first[:40]!r}"
+    return replace(
+        stored, shape=shape, dims=dims, dtype=np.dtype(str), fetch=fetch, problem=problem
+    )

@@ -72,7 +72,7 @@ def joined(name: str, columns: Sequence[Array], titles: Sequence[str] = ()) -> A
 def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[Array]]:
     import pandas
 
-    delimiter, decimal, titles, header, start, width = find_dialect(path, options)
+    delimiter, decimal, titles, header, start, width, units = find_dialect(path, options)
     # From 3.1 pandas rounds correctly by default, and has no such option.
     old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
     texts = {k: str for k, title in enumerate(titles) if title in options.texts}
@@ -106,7 +106,8 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
     def column(k: int) -> Array:
         if k in texts:
             return in_memory(table[k].fillna("").str.strip().to_numpy(str), (ROWS,))
-        return _column(table[k], decimal, stated=bool(options.decimal))
+        array = _column(table[k], decimal, stated=bool(options.decimal))
+        return array if array.is_text else replace(array, unit=units.get(k))
 
     if not header:
         return None, [column(k) for k in range(width) if filled[k]]
