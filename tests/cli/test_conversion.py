@@ -1,6 +1,8 @@
 import json
 import os
+import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 import mno_ext as mno
 from mno_ext.cli import main
 
-# The shapes that the proposed command must give.
+# The shapes that the proposed command must give, or else the template with the roles below.
 PUBLIC = {
     "neuraloperator/burgers_test_16.pt": {"u": (400, 16), "x": (272, 2), "y": (400, 272)},
     "neuraloperator/darcy_test_16.pt": {"u": (50, 256), "x": (256, 2), "y": (50, 256)},
@@ -38,6 +40,14 @@ PUBLIC = {
         "y": (90, 1),
     },
 }
+BY_HAND = {
+    "ckdmip": "--alpha mu0[task] --x pressure_hl[input,level] "
+    "--u temperature_hl[input,level] mole_fraction_fl[input,channel=:9,layer] --y "
+    + " ".join(f"flux_{name}_sw[input,task,level]" for name in ("up", "dn", "dn_direct")),
+    "pina": "--alpha mu[sample,p] --x x[node,sample] y[node,sample] --y u[node,sample]",
+    "magnet_hub": "--alpha freq temp material --u B_t_* --y ploss --labels material "
+    "3C90 3C92 3C94 3C95 3E6 3F4 77 78 79 ML95S N27 N30 N49 N87 T37",
+}
 
 
 @pytest.fixture
@@ -60,6 +70,9 @@ def test_public_files_train_through_the_proposed_command(run, name):
         assert "--allow-pickle" in listing and "mno convert /" not in listing
         listing = run(f"inspect {path} --allow-pickle").out
     (command,) = [line.strip() for line in listing.splitlines() if line.startswith("  mno ")]
+    if roles := BY_HAND.get(name.split("/")[0]):
+        command, filled = re.subn("--alpha '<.*>'", roles, command)
+        assert filled
     run(command.removeprefix("mno "))
     out = shlex.split(command)[-1]
     assert {key: v.shape for key, v in mno.load_data(out).arrays().items()} == PUBLIC[name]
@@ -87,6 +100,28 @@ def test_control_characters_in_names_do_not_reach_the_terminal(run):
     np.savez("a.npz", **{"\x1b[2Jfield": np.ones((6, 9)), "nu": np.arange(6)})
     listing = run("inspect a.npz").out
     assert "\x1b" not in listing and "field" in listing
+
+
+@pytest.mark.parametrize(
+    "text", ["\u00a0'$(touch HIT)'", "\x1b1\\'; touch HIT; '", "\n`touch HIT`!"]
+)
+def test_a_printed_command_can_be_pasted_into_a_shell(run, text):
+    name = f"a{text}.npz"
+    np.savez(name, **{f"nu [{text}]": np.arange(6.0), "sol": np.ones((6, 9))})
+    listing = run(f"inspect {shlex.quote(name)}").out
+    assert listing.replace("\n", "").isprintable()
+    (command,) = [line for line in listing.splitlines() if line.startswith("  mno ")]
+    script = 'mno() { printf "%s\\0" "$@"; };' + command
+    words = os.fsdecode(subprocess.check_output(["bash", "-c", script])).split("\0")[:-1]
+    assert not Path("HIT").exists() and words[1] == name
+    run(shlex.join(words))
+    assert mno.load_data(words[-1]).alpha[:, 0].tolist() == list(range(6))
+
+
+def test_the_listing_shows_units_and_flaws(run):
+    Path("a.csv").write_text("depth,p\n[m],[Pa]\n1,2\n3,inf\n4,\n")
+    listing = run("inspect a.csv").out
+    assert "1 to 4 [m]" in listing and "2 [Pa], 1 missing, 1 infinite" in listing
 
 
 @pytest.mark.parametrize(

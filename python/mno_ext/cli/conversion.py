@@ -2,6 +2,8 @@
 
 import argparse
 import codecs
+import os
+import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import fields
@@ -39,21 +41,34 @@ For example: --alpha @Nu --u 'tensor[sample,0,x]' --x 't[t]' 'x[x]' --y 'tensor[
 
 
 def inspect(arguments: Namespace) -> None:
-    """List the arrays in files, and propose a command that converts them."""
+    """List the arrays in files, and propose a command if their layout is a known one."""
     found = conversion.inspect(arguments.files, _read_options(arguments))
     files = arguments.files
-    print(f"{files[0] if len(files) == 1 else f'{len(files)} files'}: {', '.join(found.formats)}")
-    _print_table(found.arrays[:_MAX_LISTED])
+    subject = _printable(str(files[0])) if len(files) == 1 else f"{len(files)} files"
+    print(f"{subject}: {', '.join(found.formats)}")
+    rows = found.arrays[:_MAX_LISTED]
+    _print_table([(n if n.isprintable() else _shell_word(n), *rest) for n, *rest in rows])
     if len(found.arrays) > _MAX_LISTED:
         print(f"  and {len(found.arrays) - _MAX_LISTED} more")
-    if len(found.commands) > 1:
-        print("\nTwo readings are about as likely. Choose the one that is right:")
-    elif found.commands and found.commands[0].startswith("mno convert"):
-        print("\nThe roles are a guess from the names and values. Check them, then run:")
-    for command in found.commands:
-        print(f"\n  {_printable(command)}")
+    if found.layout:
+        print(f"\nRecognised {found.layout}. Run:")
+    elif found.template:
+        print("\nThe names and shapes do not settle the roles. Fill them in:")
+    for command in filter(None, [*found.commands, found.template]):
+        print("\n ", *map(_shell_word, shlex.split(command)))
     if found.notes:
         print("", *map(_printable, found.notes), sep="\n")
+
+
+def _shell_word(word: str) -> str:
+    """Quoted for a shell. What a terminal would obey or hide is spelt out, inside $'...'."""
+    if word.isprintable():
+        return shlex.quote(word)
+    pieces = (
+        c if c.isprintable() and c not in "'\\!" else "".join(f"\\{b:03o}" for b in os.fsencode(c))
+        for c in word
+    )
+    return f"$'{''.join(pieces)}'"
 
 
 def convert(arguments: Namespace) -> None:

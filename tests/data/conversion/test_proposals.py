@@ -1,4 +1,4 @@
-"""Files as solvers write them: the command that `inspect` proposes must give the right samples."""
+"""For files as solvers write them, `inspect` proposes the right command, or none."""
 
 import argparse
 import shlex
@@ -13,7 +13,7 @@ import torch
 
 from mno_ext.cli.conversion import add_commands
 from mno_ext.data import load_data
-from mno_ext.data.conversion import inspect
+from mno_ext.data.conversion import ReadOptions, inspect
 
 PARSER = argparse.ArgumentParser()
 add_commands(PARSER.add_subparsers())
@@ -48,11 +48,6 @@ def matlab_with_samples_last():
     return UNSTEADY
 
 
-def matlab_with_no_coordinates_or_known_names():
-    scipy.io.savemat("a.mat", {"before": U.T, "after": END.T})
-    return {"u": U, "x": np.arange(20) / 20, "y": END}
-
-
 def matlab_struct_array():
     runs = np.zeros(S, [("nu", object), ("f", object), ("x", object), ("u", object)])
     runs[:] = [(NU[s], U[s], X, END[s]) for s in range(S)]
@@ -60,10 +55,9 @@ def matlab_struct_array():
     return STEADY
 
 
-def meshgrids_and_hostile_names():
-    t, x = np.meshgrid(T, X, indexing="ij")
-    np.savez("it's $HOME; a.npz", **{"T": t, "X": x, "nu [m2 s-1]": NU, "$(heat) flux": Y})
-    return UNSTEADY
+def hostile_names():
+    np.savez("it's $HOME; a.npz", **{"x": X, "nu [$(m2) s-1]": NU, "f": U, "sol (K)": END})
+    return STEADY
 
 
 def pdebench_family():
@@ -81,11 +75,6 @@ def pdebench_with_parameters_in_the_names_only():
     return UNSTEADY | {"alpha": np.repeat([1, 10], 6)}
 
 
-def several_fields_over_time():
-    save_h5("cfd.h5", {"density": Y, "pressure": 2 * Y, "x-coordinate": X, "t-coordinate": T})
-    return {"u": np.hstack([U, 2 * U]), "x": TX, "y": np.stack([Y, 2 * Y], -1)}
-
-
 def a_group_for_each_run():
     arrays = {}
     for s in range(S):
@@ -95,9 +84,15 @@ def a_group_for_each_run():
     return UNSTEADY | {"u": np.hstack([U, -U]), "y": np.stack([Y, -Y], -1)}
 
 
+def a_group_of_named_arrays_for_each_run():
+    runs = [{"/x": X, "/f": U[s], "/u": END[s], "@nu": NU[s]} for s in range(S)]
+    save_h5("a.h5", {f"traj_{s}{k}": v for s in range(S) for k, v in runs[s].items()})
+    return STEADY
+
+
 def a_file_for_each_run():
     for s in range(S):
-        np.savez(f"run_{s}.npz", x=X, t=T, u=Y[s], viscosity=NU[s])
+        np.savez(f"run_{s}.npz", x=X, t=T, u0=U[s], u=Y[s], viscosity=NU[s])
     return UNSTEADY
 
 
@@ -123,18 +118,29 @@ def a_folder_for_each_run():
     return STEADY
 
 
-def lists_of_meshes_of_unequal_size():
-    points = [torch.tensor(TX[: 30 + s]) for s in range(S)]
-    fields = [torch.tensor(Y[s].ravel()[: 30 + s]) for s in range(S)]
-    torch.save({"pos": points, "pressure": fields, "mach": torch.tensor(NU)}, "a.pt")
-    mask = np.arange(41) < 30 + np.arange(S)[:, None]
-    x = np.where(mask[..., None], TX[:41], np.nan)
-    return {
-        "alpha": NU,
-        "x": x,
-        "y": np.where(mask, Y.reshape(S, -1)[:, :41], np.nan),
-        "mask": mask,
-    }
+def a_parameter_in_the_files_names():
+    for s in range(S):
+        np.savez(f"run{s}_Re{100 * s + 50}.npz", x=X, u=END[s])
+    return {"alpha": 100 * np.arange(S) + 50, "x": X, "y": END}
+
+
+def no_coordinates():
+    np.savez("a.npz", nu=NU, sol=END.T)
+    return {"alpha": NU, "x": np.arange(20) / 20, "y": END}
+
+
+def neuraloperator_over_time():
+    y = np.tile(Y, (1, 2, 1))
+    torch.save({"x": torch.tensor(U[:, None]), "y": torch.tensor(y)}, "a.pt")
+    x = np.stack(np.meshgrid(np.arange(14) / 14, np.arange(20) / 20, indexing="ij"), -1)
+    return {"u": U, "x": x, "y": y}
+
+
+def deepxde_unaligned():
+    np.savez(
+        "a.npz", X_train0=U.repeat(20, 0), X_train1=np.tile(X, S)[:, None], y_train=END.ravel()
+    )
+    return {"u": U, "x": X, "y": END}
 
 
 def deepxde_aligned_with_a_test_set():
@@ -143,130 +149,96 @@ def deepxde_aligned_with_a_test_set():
     return {"u": U[:, ::2], "x": X, "y": END}
 
 
-def tasks_by_inputs():
-    y = NU[:5, None, None] * U
-    np.savez("a.npz", nu=NU[:5], ic=U, x=X, sol=y)
-    return {"alpha": NU[:5].repeat(S), "u": np.tile(U, (5, 1)), "x": X, "y": y}
-
-
-def a_grid_of_two_parameters():
-    y = NU[:5, None, None] * X + NU[6:, None]
-    np.savez("a.npz", Re=NU[:5], Pr=NU[6:], x=X, temperature=y)
-    return {"alpha": np.stack([NU[:5].repeat(6), np.tile(NU[6:], 5)], 1), "x": X, "y": y}
-
-
-def netcdf_ensemble_with_land():
-    land = np.broadcast_to(X > 0.7, Y.shape)
+def equal_sizes_with_declared_axes():
     with netCDF4.Dataset("a.nc", "w") as file:
-        for name, values in {"time": T, "member": np.arange(S), "lon": X}.items():
-            file.createDimension(name, len(values))
+        for name, values in {"x": X[:S], "member": np.arange(S)}.items():
+            file.createDimension(name, S)
             file.createVariable(name, "f8", (name,))[:] = values
-        file.createVariable("drag", "f8", ("member",))[:] = NU
-        field = file.createVariable("ssh", "f8", ("time", "member", "lon"), fill_value=-999)
-        field[:] = np.ma.array(Y, mask=land).swapaxes(0, 1)
-    return UNSTEADY | {"u": U * (X <= 0.7), "y": np.where(land, np.nan, Y), "mask": ~land}
+        file.createVariable("nu", "f8", ("member",))[:] = NU
+        file.createVariable("solution", "f8", ("x", "member"))[:] = END[:, :S].T
+    return {"alpha": NU, "x": X[:S], "y": END[:, :S]}
 
 
 def wide_table():
-    header = ",".join(["id", "nu", *(f"f_{k}" for k in range(20)), *(f"p_{x}" for x in X)])
+    header = ",".join(["id", "nu", *(f"f_{k}" for k in range(20)), *(f"y_{x}" for x in X)])
     save_csv("a.csv", {"id": np.arange(S), "nu": NU, "f": U, "p": END}, header)
     return STEADY
 
 
-def wide_table_with_coordinates_for_names():
-    save_csv("a.csv", {"nu": NU, "p": END}, ",".join(["nu", *map(str, X)]))
-    return {"alpha": NU, "x": X, "y": END}
-
-
 def tall_table_with_a_forcing():
     run, x = np.arange(S).repeat(20), np.tile(X, S)
-    save_csv("a.csv", {"run": run, "nu": NU[run], "x": x, "f": U.ravel(), "p": END.ravel()})
+    save_csv("a.csv", {"run": run, "nu": NU[run], "x": x, "f": U.ravel(), "value": END.ravel()})
     return STEADY
 
 
 def tall_table_over_time_with_no_run_number():
     t, x = np.tile(TX, (S, 1)).T
-    save_csv("a.csv", {"D": NU.repeat(len(TX)), "t": t, "x": x, "y": Y.ravel()})
-    return UNSTEADY
+    save_csv("a.csv", {"nu": NU.repeat(len(TX)), "t": t, "x": x, "y": Y.ravel()})
+    return {"alpha": NU, "x": TX, "y": Y}
 
 
 def a_table_for_each_run():
     for s in range(S):
-        save_csv(f"wing_Re{100 * s + 50}.csv", {"x": TX[:, 0], "y": TX[:, 1], "p": Y[s].ravel()})
+        save_csv(
+            f"wing_Re{100 * s + 50}.csv", {"x": TX[:, 0], "y": TX[:, 1], "value": Y[s].ravel()}
+        )
     return {"alpha": 100 * np.arange(S) + 50, "x": TX, "y": Y}
 
 
-def a_sample_in_each_column():
-    names = [f"{name}_{s}" for name in "fp" for s in range(S)]
-    save_csv("a.csv", {"x": X, "f": U.T, "p": END.T}, ",".join(["x", *names]))
-    return {"u": U, "x": X, "y": END}
-
-
-def nothing_but_trajectories():
-    np.save("traj", Y)
-    x = np.stack(np.meshgrid(np.arange(7) / 7, np.arange(20) / 20, indexing="ij"), -1)
-    return {"u": U, "x": x, "y": Y}
-
-
-def the_names_of_the_deeponet_paper():
-    np.savez("a.npz", u=U, y=X[:, None], s=END)
-    return {"u": U, "x": X, "y": END}
-
-
-def a_vector_and_a_scalar_on_a_mesh():
-    p = Y.reshape(S, -1)
-    velocity, cells = np.stack([p, -p], -1), RNG.integers(0, 140, (200, 3))
-    np.savez("a.npz", coords=TX, cells=cells, Re=NU, velocity=velocity, T=2 * p)
-    return {"alpha": NU, "x": TX, "y": np.stack([p, -p, 2 * p], -1)}
-
-
 def matrices_as_text():
-    for name, values in {"inputs": U, "outputs": END, "x": X, "nu": NU}.items():
+    for name, values in {"f": U, "outputs": END, "x": X, "nu": NU}.items():
         np.savetxt(f"{name}.txt", values)
     return STEADY
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def inspected():
+    return inspect(sorted(path for path in Path().rglob("*") if path.is_file()))
+
+
+def run(command):
+    arguments = PARSER.parse_args(shlex.split(command)[1:])
+    arguments.run(arguments)
+    return arguments.out
 
 
 @pytest.mark.parametrize(
     "write",
     [
         matlab_with_samples_last,
-        matlab_with_no_coordinates_or_known_names,
         matlab_struct_array,
-        meshgrids_and_hostile_names,
+        hostile_names,
         pdebench_family,
         pdebench_with_parameters_in_the_names_only,
-        several_fields_over_time,
         a_group_for_each_run,
+        a_group_of_named_arrays_for_each_run,
         a_file_for_each_run,
         one_npy_for_each_array,
         numbered_npy_files_and_a_list_of_parameters,
         a_folder_for_each_run,
-        lists_of_meshes_of_unequal_size,
+        a_parameter_in_the_files_names,
+        no_coordinates,
+        neuraloperator_over_time,
+        deepxde_unaligned,
         deepxde_aligned_with_a_test_set,
-        tasks_by_inputs,
-        a_grid_of_two_parameters,
-        netcdf_ensemble_with_land,
+        equal_sizes_with_declared_axes,
         wide_table,
-        wide_table_with_coordinates_for_names,
         tall_table_with_a_forcing,
         tall_table_over_time_with_no_run_number,
         a_table_for_each_run,
-        a_sample_in_each_column,
-        nothing_but_trajectories,
-        the_names_of_the_deeponet_paper,
-        a_vector_and_a_scalar_on_a_mesh,
         matrices_as_text,
     ],
 )
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_the_proposed_command_gives_the_right_samples(write, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_proposed_command_gives_the_right_samples(write):
     expected = write()
-    (command,) = inspect(sorted(path for path in Path().rglob("*") if path.is_file())).commands
+    (command,) = inspected().commands
     print(command)
-    arguments = PARSER.parse_args(shlex.split(command)[1:])
-    arguments.run(arguments)
-    found = load_data(arguments.out).arrays()
+    found = load_data(run(command)).arrays()
     assert set(found) == set(expected)
     for name, values in expected.items():
         np.testing.assert_allclose(found[name].flatten(), values.ravel(), rtol=1e-12, err_msg=name)
@@ -279,14 +251,85 @@ def test_a_standard_file_goes_straight_to_training(tmp_path):
     assert shlex.split(command)[:3] == ["mno", "train", str(tmp_path / "a b.npz")]
 
 
-def test_both_readings_are_shown_where_the_values_do_not_decide(tmp_path):
-    np.savez(
-        tmp_path / "a.npz", inputs=RNG.normal(size=(30, 30)), outputs=RNG.normal(size=(30, 30))
-    )
-    first, second = inspect([tmp_path / "a.npz"]).commands
-    assert "outputs[sample,point]" in first + second and "outputs[point,sample]" in first + second
+def ones(**shapes):
+    return {name: np.ones(shape) for name, shape in shapes.items()}
 
 
-def test_a_single_solution_gets_no_command(tmp_path):
-    scipy.io.savemat(tmp_path / "a.mat", {"x": X, "t": T, "usol": Y[0]})
-    assert not inspect([tmp_path / "a.mat"]).commands
+def assert_no_proposal():
+    found = inspected()
+    assert not found.commands and not found.layout
+    with pytest.raises(ValueError, match="no array is named '<"):
+        run(found.template)
+    return found
+
+
+DOUBTFUL = {
+    "unknown names": ones(before=(12, 20), after=(12, 20)),
+    "one solution": ones(x=20, t=7, usol=(7, 20)),
+    "one solution on a square mesh": ones(x=(9, 9), y=(9, 9), u=(9, 9)),
+    "an array would be left out": ones(nu=12, x=20, sol=(12, 20), pressure=(12, 20)),
+    "a parameter would be left out": ones(alpha=12, drag=12, x=20, y=(12, 20)),
+    "as many samples as points": ones(nu=20, x=20, sol=(20, 20)),
+    "as many times as points": ones(nu=12, t=20, x=20, u0=(12, 20), sol=(12, 20, 20)),
+    "the start may be an input": ones(nu=12, t=7, x=20, usol=(12, 7, 20)),
+    "u may be an input or a field": ones(nu=12, x=20, u=(12, 20), sol=(12, 20)),
+    "channels or points": ones(nu=12, sol=(12, 3)),
+    "an axis that nothing explains": ones(nu=12, x=20, sol=(12, 20, 30)),
+    "a field with a parameter's name": ones(nu=(12, 20), x=20, sol=(12, 20)),
+    "T is not t": ones(nu=12, T=7, sol=(12, 7)),
+    "no outputs": ones(alpha=12, u=(12, 20), x=20),
+    "complex": ones(nu=12, x=20) | {"sol": END * 1j},
+}
+
+
+@pytest.mark.parametrize("case", DOUBTFUL)
+def test_arrays_that_leave_a_doubt(case):
+    np.savez("a.npz", **DOUBTFUL[case])
+    assert_no_proposal()
+
+
+@pytest.mark.parametrize("shapes", [[(9, 16), (9, 16, 16)], [(9, 3, 16), (9, 3, 16)]])
+def test_neuraloperator_axes_that_leave_a_doubt(shapes):
+    torch.save(dict(zip("xy", map(torch.ones, shapes), strict=True)), "a.pt")
+    assert_no_proposal()
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["nu,x,y,u", "nu,x,p", "nu,x,y,T", "f,x,value", "run,nu,t,x,value", "id,nu,x,y", "x,value"],
+)
+def test_tables_that_leave_a_doubt(header):
+    save_csv("a.csv", {name: RNG.random(S) for name in header.split(",")})
+    assert any("NAME[row]" in note for note in assert_no_proposal().notes)
+
+
+@pytest.mark.parametrize("place", ["file name", "attribute"])
+def test_an_unknown_number_that_differs_between_runs(place):
+    for s in range(S):
+        arrays = {"x": X, "f": U[s], "u": END[s]}
+        if place == "attribute":
+            save_h5(f"run{s}.h5", arrays | {"@speed": NU[s]})
+        else:
+            save_h5(f"speed{s}.h5", arrays)
+    assert_no_proposal()
+
+
+@pytest.mark.parametrize("change", [np.zeros_like, RNG.permuted, lambda values: values * np.nan])
+def test_values_do_not_change_the_proposal(change):
+    arrays = {"x": X, "t": T, "nu": NU, "u0": U, "usol": Y}
+    np.savez("a.npz", **arrays)
+    (command,) = inspected().commands
+    np.savez("a.npz", **{name: change(values) for name, values in arrays.items()})
+    assert inspected().commands == [command]
+
+
+def test_notes_name_what_is_left_out_and_the_missing_grid():
+    np.savez("a.npz", nu=NU, sol=END, dt=0.1)
+    grid, unused = inspected().notes
+    assert "--grid point=START:STOP" in grid and unused == "Not used: 'dt'."
+
+
+def test_the_template_keeps_the_files_and_the_read_options():
+    Path("my table.csv").write_text("a;b\n1,234;2\n")
+    words = shlex.split(inspect(["my table.csv"], ReadOptions(decimal=",")).template)
+    assert words[2] == "my table.csv" and "--decimal=," in words

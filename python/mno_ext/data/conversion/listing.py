@@ -40,20 +40,23 @@ class Entry:
         shape += " and others" * any(match.array.shape != array.shape for match in self.matches)
         if array.problem:
             return self.name, shape, "", array.problem
-        values = probe(array)
+        values = _probe(array)
         finite = values[np.isfinite(values)]
         ends = dict.fromkeys(
             f"{end:.6g}" for end in ((finite.min(), finite.max()) if finite.size else ())
         )
         remarks = [" to ".join(ends)] * bool(ends)
-        if missing := np.isnan(values).sum():
-            remarks.append(f"{missing} missing")
+        if units := dict.fromkeys(match.array.unit for match in self.matches if match.array.unit):
+            remarks = [" ".join([*remarks, *(f"[{unit}]" for unit in list(units)[:FEW])])]
+        for flaw, test in (("missing", np.isnan), ("infinite", np.isinf)):
+            if flawed := test(values).sum():
+                remarks.append(f"{flawed} {flaw}")
         if values.size < array.size or count > 1:
             remarks.append("in the first" if values.size == array.size else "in a part")
         return self.name, shape, array.dtype.name, ", ".join(remarks)
 
 
-def probe(array: Array) -> np.ndarray:
+def _probe(array: Array) -> np.ndarray:
     """All the values of a small array, or a box from the middle of a large one, as float64."""
     widths = list(array.shape)
     while math.prod(widths) > PROBE_VALUES:

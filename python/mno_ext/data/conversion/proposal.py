@@ -1,4 +1,4 @@
-"""Propose a `mno convert` command from the names, shapes and a sample of the values."""
+"""List what files hold, and propose a command if a recogniser knows their layout."""
 
 import os
 import shlex
@@ -8,24 +8,50 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
-from mno_ext.data.conversion.guess import Guess, guess_arrays
-from mno_ext.data.conversion.guess_table import guess_table
-from mno_ext.data.conversion.listing import Entry, entries
-from mno_ext.data.conversion.specs import as_arguments
-from mno_ext.data.conversion.vocabulary import is_held_out, kind
+from mno_ext.data.conversion.listing import entries
+from mno_ext.data.conversion.recognisers import recognise
+from mno_ext.data.conversion.recognisers.contents import Contents, Reading
+from mno_ext.data.conversion.recognisers.names import ID, kind
+from mno_ext.data.conversion.specs import ROW, as_arguments, is_point_axis
 from mno_ext.data.files import IN_MEMORY_BYTES, NAMES, listed, standard_arrays
 from mno_ext.data.formats.arrays import PICKLED, ReadOptions
 from mno_ext.data.formats.tables import ROWS
 
+_BLANKS = shlex.split("--alpha <parameters> --u <functions> --x <coordinates> --y <outputs>")
+_ROLES_HINT = "Put one or more arrays in each <...>, and leave out the roles that the data lacks."
+_ARRAYS_HINT = (
+    "Write an array with a name for each axis, as in 'NAME[sample,t,x,channel]'. Axes of one name "
+    "are the same axis, and an index picks one entry: 'NAME[sample,0,x]' is the first state."
+)
+_TABLE_HINT = (
+    "Where a row is a sample, write a column as 'NAME[sample]' and numbered columns as "
+    "'NAME_*[sample,x]'. Where a row is a point, write 'NAME[row]', and name the column that tells "
+    "the samples apart with --group."
+)
+_MATRIX_HINT = (
+    "A table without a header is one matrix: 'NAME[sample,x]' is all of it, and 'NAME[sample,0]' "
+    "its first column."
+)
+_RUNS_HINT = (
+    "Where each file, or each match of a *, is one sample, leave out the axis sample. "
+    "'NAME[file,p]' has a row for each of them."
+)
+_LABELS_HINT = "A column of text can be a parameter, with --labels COLUMN."
+
 
 @dataclass
 class Inspection:
-    """`commands` are shell-quoted. There are two where the values do not settle the reading."""
+    """Either `commands` holds one for the `layout`, or `template` has roles left to fill in.
+
+    Both are quoted for a POSIX shell, and for `shlex.split`.
+    """
 
     formats: list[str]
     arrays: list[tuple[str, str, str, str]]  # name, shape, type, values
     commands: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    layout: str | None = None
+    template: str | None = None
 
 
 def inspect(
@@ -34,78 +60,85 @@ def inspect(
     options = options or ReadOptions()
     files = [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]
     with closing(Catalog(paths, options)) as catalog:
-        found = entries(catalog)
-        found = [e for e in found if len(paths) > 1 or not e.name.startswith(FILENAME)]
+        found = [e for e in entries(catalog) if len(paths) > 1 or not e.name.startswith(FILENAME)]
         formats = list(dict.fromkeys(source.format for source in catalog.arrays))
         result = Inspection(formats, [entry.describe() for entry in found])
         if any(entry.array.problem == PICKLED for entry in found):
             result.notes.append("If you trust the file, inspect it again with --allow-pickle.")
             return result
-        if _is_standard(catalog, found, options):
+        contents = Contents(catalog, found)
+        size = sum(match.array.nbytes for entry in found for match in entry.matches)
+        stem = Path(files[0]).stem.lstrip("-") if len(files) == 1 else "data"
+        out = f"{stem}-mno{'.h5' if size > IN_MEMORY_BYTES else '.npz'}"
+
+        def converting(words: Sequence[str]) -> str:
+            return shlex.join(["mno", "convert", *files, *words, *_flags(options), "--out", out])
+
+        is_standard = not options.allow_pickle and _is_standard(contents)
+        others = contents.unused(NAMES)
+        doubts = [name for name in others if kind(name) != ID and not contents.is_constant(name)]
+        if is_standard and "y" in contents.entries and not doubts:
+            result.layout = "a standard layout, which needs no conversion"
             result.commands.append(shlex.join(["mno", "train", *files, "--out", "run"]))
-            result.notes.append("The file is in a standard layout, and needs no conversion.")
-            return result
-        guesses = _guesses(catalog, found)
-    size = sum(match.array.nbytes for entry in found for match in entry.matches)
-    stem = Path(files[0]).stem.lstrip("-") if len(files) == 1 else "data"
-    out = f"{stem}-mno{'.h5' if size > IN_MEMORY_BYTES else '.npz'}"
-    for guess in guesses:
-        words = [*files, *as_arguments(guess.specs), *guess.options, *_flags(options)]
-        result.commands.append(shlex.join(["mno", "convert", *words, "--out", out]))
-    if not guesses:
-        result.notes.append(
-            "No command is proposed: no arrays look like the inputs and outputs of many samples. "
-            "If each file is one run, name them all."
-        )
-        return result
-    result.notes += guesses[0].notes
-    used = {spec.name for spec in guesses[0].specs}
-    if unused := [e.name for e in found if e.name not in used and "@" not in e.name]:
-        result.notes.append(f"Not used: {listed(unused)}.")
+            result.notes += [f"Not used: {listed(others)}."] * bool(others)
+        elif (not is_standard or doubts) and (recognised := recognise(contents)):
+            result.layout, reading = recognised
+            result.commands.append(converting(as_arguments(reading.specs)))
+            result.notes += _notes(contents, reading)
+        else:
+            result.template = converting(_BLANKS)
+            result.notes += _hints(contents)
+            if is_standard:
+                use = "train" if "y" in contents.entries else "predict"
+                ignoring = f", but would ignore {listed(doubts)}" * bool(doubts)
+                result.notes.append(f"`mno {use}` reads the file as it is{ignoring}.")
     return result
 
 
-def _is_standard(catalog: Catalog, found: Sequence[Entry], options: ReadOptions) -> bool:
-    """A file that names its mesh x and y, and its solution u, may have fitting shapes by chance."""
-    source, *others = catalog.arrays
-    strangers = [e for e in found if e.name not in NAMES and "@" not in e.name]
-    if (
-        others
-        or options.allow_pickle
-        or any(kind(e.name) in ("parameter", "time") for e in strangers)
-    ):
-        return False
+def _is_standard(contents: Contents) -> bool:
+    source, *others = contents.catalog.arrays
+    if contents.shape("x") == contents.shape("y") == contents.shape("u"):
+        return False  # one solution u on a square mesh fits by chance
     try:
         standard_arrays(source)
     except ValueError:
         return False
-    return True
+    return not others
 
 
-def _guesses(catalog: Catalog, found: Sequence[Entry]) -> list[Guess]:
-    found = [entry for entry in found if not is_held_out(entry.name)] or found
-    found = [entry for entry in found if not _only_counts(entry)]
-    columns = [entry for entry in found if entry.array.dims == (ROWS,)]
-    if columns and (guess := guess_table(catalog, found)):
-        return [guess]
-    return guess_arrays(catalog, [entry for entry in found if not entry.array.problem])
+def _notes(contents: Contents, reading: Reading) -> list[str]:
+    notes = list(reading.notes)
+    placed = {name for spec in reading.specs if spec.role == "x" for name in spec.axis_names}
+    axes = dict.fromkeys(n for spec in reading.specs if spec.role == "y" for n in spec.axis_names)
+    if free := [name for name in axes if is_point_axis(name) and name not in (*placed, ROW)]:
+        notes.append(
+            f"There are no coordinates along {', '.join(free)}, so point j of n is at j / n. Data "
+            f"at another resolution will need --grid {' '.join(f'{n}=START:STOP' for n in free)}."
+        )
+    if unused := contents.unused([spec.name for spec in reading.specs]):
+        notes.append(f"Not used: {listed(unused)}.")
+    return notes
 
 
-def _only_counts(entry: Entry) -> bool:
-    """Whether the numbers in the names of files, groups or columns go 0, 1, 2, and mean no more."""
-    if entry.name.endswith("@header"):
-        numbers = entry.array.read().tolist()
-    elif entry.name.startswith(FILENAME) or ("@" in entry.name and kind(entry.name) != "parameter"):
-        arrays = [match.array for match in entry.matches if not match.array.problem]
-        numbers = sorted({array.read().item() for array in arrays if array.size == 1})
-    else:
-        return False
-    return len(numbers) > 2 and numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
+def _hints(contents: Contents) -> list[str]:
+    found = contents.entries.values()
+    arrays = [entry.array for entry in found if entry.array.size > 1]
+    tables = [array for array in arrays if ROWS in (array.dims or ())]
+    columns = [array for array in tables if len(array.shape) == 1 or array.entries]
+    hints = {
+        _ROLES_HINT: True,
+        _ARRAYS_HINT: len(tables) < len(arrays),
+        _TABLE_HINT: bool(columns),
+        _MATRIX_HINT: len(columns) < len(tables),
+        _RUNS_HINT: any(len(entry.matches) > 1 for entry in found),
+        _LABELS_HINT: any(array.is_text for array in columns),
+    }
+    return [hint for hint, applies in hints.items() if applies]
 
 
 def _flags(options: ReadOptions) -> list[str]:
     flags = []
     for option in fields(options):
-        if (value := getattr(options, option.name)) != option.default:
+        if (value := getattr(options, option.name)) != option.default and option.name != "texts":
             flags.append(f"--{option.name.replace('_', '-')}" + f"={value}" * (value is not True))
     return flags
