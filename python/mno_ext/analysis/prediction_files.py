@@ -122,7 +122,9 @@ def _columns(
     if data.source_rows is not None:
         columns["row"], exists = data.source_rows[at], data.source_rows[at] >= 0
     own = {title for _, title, _ in named} - {"file"}  # a parameter may also name the samples
-    first = [("name", title, names[at, None]) for title, names in origins.items() if title not in own]
+    first = [
+        ("name", title, names[at, None]) for title, names in origins.items() if title not in own
+    ]
     for role, title, values in first + named:
         title = as_text(title)
         while title in columns:

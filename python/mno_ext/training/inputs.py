@@ -20,6 +20,8 @@ MAX_SCALARS = 8
 JUMP = 5.0
 # In a function the typical factor is below this, or else neighbours are almost the same number.
 GENTLE, CORRELATED, ALIKE = 1.3, 0.3, 0.9
+# Values around zero that are this much smaller than others are a function's noise, or rounding.
+QUIET, ZERO = 1e-3, 1e-13
 
 
 class Piece(NamedTuple):
@@ -62,7 +64,8 @@ def _fields(rows: np.ndarray) -> np.ndarray:
     size = abs(rows).max(0).astype(float)
     rows = rows / np.where(size > 0, size, 1)  # so that no square overflows
     spread, centred = rows.std(0), rows - rows.mean(0)
-    varying = np.flatnonzero(spread > rounding)
+    both_signs = (rows.min(0) <= 0) & (rows.max(0) >= 0)
+    varying = np.flatnonzero((spread > rounding) & ~(both_signs & (size < ZERO * size.max())))
     if len(varying) <= MAX_SCALARS:
         return np.zeros(len(size), int)
     scores, level = centred[:, varying] / spread[varying], np.log((spread * size)[varying])
@@ -79,11 +82,12 @@ def _fields(rows: np.ndarray) -> np.ndarray:
             peaks.append(own.max())
 
     # A function's tails fall too steeply for all that, and end in noise around zero.
-    both_signs = (rows.min(0) <= 0)[varying] & (rows.max(0) >= 0)[varying]
     for here, there in [*pairwise(range(len(numbers))), *pairwise(reversed(range(len(numbers))))]:
         if numbers[here] and not numbers[there] and level[there] < peaks[numbers[here]]:
-            is_noise = both_signs[there] and level[there] < peaks[numbers[here]] - np.log(1e3)
-            if is_noise or abs(links[min(here, there)]) > CORRELATED:
+            is_quiet = level[there] < peaks[numbers[here]] + np.log(QUIET)
+            if (is_quiet and both_signs[varying[there]]) or abs(
+                links[min(here, there)]
+            ) > CORRELATED:
                 numbers[there] = numbers[here]
     for here, there in pairwise(range(len(numbers))):  # one function, cut where it is quiet
         one, other = numbers[here], numbers[there]

@@ -115,7 +115,8 @@ def _proportion(points: np.ndarray, schema: Schema, axes: list[int]) -> float | 
     """The domain's second extent over its first, if the two are lengths in one unit."""
     counts = [each.made_up for each in schema.x for _ in range(each.size)]
     names, units, cells = (
-        [column[axis] for axis in axes] for column in (schema.columns("x"), schema.units("x"), counts)
+        [column[axis] for axis in axes]
+        for column in (schema.columns("x"), schema.units("x"), counts)
     )
     if units[0] != units[1] or any(map(_TIME.match, names)) or bool(cells[0]) != bool(cells[1]):
         return None
