@@ -99,6 +99,10 @@ def one_of_several(rank, size, folder):
         model, history = fit_with_history(one_task_a_row(), seconds=1.0, **together)
     seen["timed"] = model.state_dict(), history.records[-1].step
 
+    own = {"loss": torch.nn.functional.l1_loss, "callback": lambda *_: is_last}
+    model, history = fit_with_history(one_task_a_row(), steps=99, **own, **together)
+    seen["called back"] = model.state_dict(), history.records[-1].step
+
     data, path = mno.Dataset(**decay(100)), folder / "checkpoint.safetensors"
     options = together | {"steps": 30, "physics": decay_physics()}
     seen["unbroken"] = mno.fit(data, **options).state_dict()

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib
 import inspect
 import re
@@ -104,15 +105,38 @@ def test_the_readmes_commands_run_on_a_matlab_file(tmp_path, monkeypatch, capsys
     assert "40 samples" in capsys.readouterr().out
 
 
-def imported_packages(path):
+def imported_names(path):
+    """Wherever the import stands, so also in a function or under TYPE_CHECKING."""
     package = ("mno_ext", *path.parent.relative_to(SOURCE).parts)
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level = getattr(node, "level", 0)
             start = package[: len(package) - level + 1] if level else ()
             for alias in node.names:
-                name = ".".join(filter(None, (*start, getattr(node, "module", ""), alias.name)))
-                yield from re.findall(r"^mno_ext\.(\w+)", name)
+                yield ".".join(filter(None, (*start, getattr(node, "module", ""), alias.name)))
+
+
+def imported_packages(path):
+    for name in imported_names(path):
+        yield from re.findall(r"^mno_ext\.(\w+)", name)
+
+
+def test_imports_have_no_cycle():
+    modules = {
+        ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in SOURCE.rglob("*.py")
+    }
+    graph = {
+        module: {n if n in modules else n.rpartition(".")[0] for n in imported_names(path)}
+        & modules.keys()
+        for module, path in modules.items()
+    }
+    assert "mno_ext.data" in graph["mno_ext.models.datasets"]  # only under TYPE_CHECKING
+    # Dynamo runs an import that it meets, which is how the stages register themselves with it.
+    graph["mno_ext.ops.stages"].discard("mno_ext.ops.dynamo")
+    graphlib.TopologicalSorter(graph).prepare()  # its error names the cycle
 
 
 def test_imports_run_downward():

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .models import MNO, DeepONetC, MIONet, SeparableMNO, load, save
+from .models import MNO, DeepONetC, Mean, MIONet, SeparableMNO, Surrogate, Wrapper, load, save
 from .ops import backend
 
 if TYPE_CHECKING:
@@ -17,8 +17,11 @@ __all__ = [
     "Dataset",
     "DeepONetC",
     "MIONet",
+    "Mean",
     "Physics",
     "SeparableMNO",
+    "Surrogate",
+    "Wrapper",
     "analysis",
     "backend",
     "calibrate",

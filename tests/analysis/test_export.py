@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import mno_ext as mno
-from mno_ext.analysis import export_module
 from mno_ext.analysis.export_module import Standalone
 from mno_ext.analysis.exporting import export
-from mno_ext.models import MODELS, Affine
+from mno_ext.models import MODELS, Affine, unfused
 from surrogate_cases import build, run
 
 WITHOUT_THE_PACKAGE = """
@@ -48,7 +47,7 @@ def test_the_plain_module_is_the_model(name, absent):
 
 @pytest.mark.parametrize("density", [0.02, 0.3, 1.0])
 def test_any_sparse_pattern_in_chunks(density, monkeypatch):
-    monkeypatch.setattr(export_module, "CHUNK", 16)
+    monkeypatch.setattr(unfused, "CHUNK", 16)
     model, given = build().pruned(density), inputs(4, 6).values()
     torch.testing.assert_close(Standalone(model)(*given), model(*given))
 

@@ -178,7 +178,8 @@ def test_statistics_are_saved_and_notice_new_weights(tmp_path):
     mno.save(trained(), tmp_path / "model.safetensors")
     loaded = mno.load(tmp_path / "model.safetensors")
     found, expected = (invert(model, *readings, 0.01) for model in (loaded, trained()))
-    torch.testing.assert_close(vars(found), vars(expected), rtol=1e-5, atol=1e-5)
+    numbers = [vars(each) | {"names": None} for each in (found, expected)]
+    torch.testing.assert_close(*numbers, rtol=1e-5, atol=1e-5)
     with pytest.warns(InversionWarning, match="other weights"):
         invert(loaded.pruned(0.99), *readings, 0.01)
     loaded.statistics = replace(loaded.statistics, mean=torch.zeros(4).double())
@@ -244,5 +245,5 @@ def test_the_command(tmp_path, capsys):
     assert np.abs(saved - data.alpha.numpy())[:, 0].max() < 0.05
     assert run("invert", tmp_path, tmp_path / "one.npz", "--noise", 0.01, "--json") == 0
     assert json.loads(capsys.readouterr().out)["tasks"][0]["alpha"] == pytest.approx(saved[1], 1e-5)
-    assert run("invert", tmp_path, tmp_path / "one.npz", "--noise", 0.01, "--low", 1) == 1
-    assert "--high" in capsys.readouterr().err
+    assert run("invert", tmp_path, tmp_path / "one.npz", "--noise", 0.01, "--low", 3) == 1
+    assert "alpha[0] has 3.0 > 1.9" in capsys.readouterr().err

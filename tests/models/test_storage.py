@@ -73,6 +73,20 @@ def test_a_new_process_gives_the_same_physical_values(tmp_path):
     subprocess.run([sys.executable, "-c", NEW_PROCESS, *KINDS], check=True, cwd=tmp_path)
 
 
+def test_version_1_gives_its_grids_and_periods(path):
+    model = make(u_dim=6, periodic={1: 2.0})
+    mno.save(model, path)
+
+    def as_version_1(header, _):
+        del header["schema"], header["clip"], header["parts"]
+        header.update(format_version=1, config=model.config, grids={"u": [2, 3]})
+
+    edit(path, as_version_1)
+    loaded, given = mno.load(path), inputs(model)
+    assert loaded.schema.u[0].is_field and loaded.schema.u[0].shape == (2, 3)
+    assert loaded.periodic == {1: 2.0} and torch.equal(loaded(*given), model(*given))
+
+
 def test_own_modules_are_asked_for_by_name(path):
     def branch():
         return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
@@ -136,6 +150,8 @@ DAMAGE = {
     "-1.*out of range": lambda h, t: t["pattern.indices"][1].fill_(-1),
     "4294967296.*out of range": lambda h, t: t["pattern.indices"][2].fill_(2**32),
     "must be int64": lambda h, t: t.update({"pattern.indices": t["pattern.indices"].float()}),
+    "gives u 0 columns": lambda h, t: h["schema"].pop("u"),
+    "points must be float64": lambda h, t: t.update(points=torch.ones(3, 1).double()),
     "positive scale": lambda h, t: t["scaling.y.table"].zero_(),
     "scaling.u.table": lambda h, t: t.pop("scaling.u.table"),
 }

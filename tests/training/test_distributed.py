@@ -48,6 +48,11 @@ def test_a_time_budget_ends_at_the_same_step_everywhere(seen):
         equal(member["timed"], seen[0]["timed"])
 
 
+def test_one_process_s_callback_stops_all(seen):
+    for member in seen:
+        equal(member["called back"], (seen[0]["called back"][0], 20))
+
+
 def test_a_signal_to_one_process_stops_all_and_they_resume_exactly(seen):
     for member in seen:
         assert "SIGTERM; step 13" in member["stopped"]

@@ -4,16 +4,16 @@ import math
 
 from torch import Tensor
 
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.models.records import fingerprint
 
 
-def has_bands(model: OperatorModel) -> bool:
+def has_bands(model: Surrogate) -> bool:
     """Whether the model has bands that were calibrated for its present weights."""
     return model.bands is not None and model.bands.weights == fingerprint(model)
 
 
-def check_bands(model: OperatorModel) -> None:
+def check_bands(model: Surrogate) -> None:
     if model.bands is None:
         raise ValueError("this model has no bands; train it with a coverage, or calibrate it")
     if not has_bands(model):
@@ -22,9 +22,7 @@ def check_bands(model: OperatorModel) -> None:
         )
 
 
-def band_edges(
-    model: OperatorModel, y: Tensor, mask: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def band_edges(model: Surrogate, y: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The low and high edges around the model's outputs `y`; zero where masked."""
     assert model.bands is not None
     width = model.bands.half_width.to(y)

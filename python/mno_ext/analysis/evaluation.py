@@ -12,7 +12,7 @@ from torch import Tensor
 from mno_ext.analysis.bands import band_edges, has_bands
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.data import Dataset, Samples
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.models.datasets import check_compatible
 
 Summary = dict[str, float | None]
@@ -60,7 +60,7 @@ class Evaluation:
         }
 
 
-def evaluate(model: OperatorModel, data: Dataset, samples: Tensor | None = None) -> Evaluation:
+def evaluate(model: Surrogate, data: Dataset, samples: Tensor | None = None) -> Evaluation:
     """Compare the model with `data.y`, on all samples or on those with the given numbers.
 
     Issues the same warnings as `predict`.

@@ -1,100 +1,75 @@
-"""A model as plain torch operations whose batch and point counts can stay symbolic."""
+"""A model as a module with the inputs and outputs of an exported program."""
 
 import copy
+from collections import Counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mno_ext.models import OperatorModel, pipeline
-
-# The most non-zeros in a row of a sparse theta's table, and the most gathered at a time.
-ROW, CHUNK = 32, 1 << 16
+from mno_ext.models import Surrogate
+from mno_ext.schema import ROLES
 
 
-class _SparseSum(nn.Module):
-    """sum_pk theta_pkl l_p b_k by gathers alone, since ONNX has no plain scatter-add.
+class Port(NamedTuple):
+    """An input or output of a program: some columns of one array."""
 
-    The non-zeros of each l fill short rows, padded with zeros. A second table lists each l's rows.
-    """
+    name: str
+    role: str
+    columns: slice
+    shape: tuple[int, ...]  # of one row
 
-    p: Tensor
-    k: Tensor
-    values: Tensor
-    rows: Tensor
+    def cut(self, array: Tensor) -> Tensor:
+        return array[..., self.columns].reshape(*array.shape[:-1], *self.shape)
 
-    def __init__(self, indices: Tensor, values: Tensor, rank: int) -> None:
-        super().__init__()
-        terms, order = indices[2].sort(stable=True)
-        counts = terms.bincount(minlength=rank)
-        width = max(1, min(ROW, -(-len(terms) // rank)))
-        needed = -(-counts // width)
-        first, blank = needed.cumsum(0) - needed, int(needed.sum())
-        places = torch.arange(len(terms)) + (first * width - counts.cumsum(0) + counts)[terms]
-        for name, entries in (("p", indices[0]), ("k", indices[1]), ("values", values)):
-            table = entries.new_zeros((blank + 1) * width).index_copy(0, places, entries[order])
-            self.register_buffer(name, table.view(-1, width))
-        steps = torch.arange(max(1, int(needed.max())))
-        self.register_buffer("rows", (first[:, None] + steps).where(steps < needed[:, None], blank))
 
-    def forward(self, left: Tensor, right: Tensor) -> Tensor:
-        def gather(features: Tensor, table: Tensor) -> Tensor:
-            return features.index_select(1, table.flatten()).unflatten(1, table.shape)
-
-        step = CHUNK // self.p.shape[1]
-        chunks = [slice(start, start + step) for start in range(0, len(self.p), step)]
-        sums = [
-            (gather(left, self.p[rows]) * gather(right, self.k[rows]) * self.values[rows]).sum(-1)
-            for rows in chunks
-        ]
-        return gather(torch.cat(sums, 1), self.rows).sum(-1)
+def find_ports(model: Surrogate, by_name: bool) -> list[Port]:
+    """One for each array, or `by_name` for each named quantity and each channel."""
+    schema, ports = model.schema, []
+    for role in ROLES:
+        size = schema.size(role)
+        if not (by_name and schema.is_named(role)):
+            shape = () if role == "y" and model.channels is None else (size,)
+            ports += [Port(role, role, slice(0, size), shape)] if size else []
+        elif role == "y":
+            ports += [
+                Port(n, role, slice(i, i + 1), ()) for i, n in enumerate(schema.columns(role))
+            ]
+        else:
+            for quantity, columns in schema.spans(role):
+                shape = quantity.shape if quantity.size > 1 else ()
+                ports.append(Port(str(quantity), role, columns, shape))
+    counts = Counter(port.name for port in ports)  # a field may be both an input and an output
+    return [p._replace(name=f"{p.role}.{p.name}") if counts[p.name] > 1 else p for p in ports]
 
 
 class Standalone(nn.Module):
-    """(alpha (B, m), u (B, q), x (J, d) or (B, J, d)) -> y, less any input that the model lacks."""
+    """Takes a tensor for each input port in turn. It returns y, or `by_name` a tuple."""
 
-    def __init__(self, model: OperatorModel) -> None:
+    def __init__(self, model: Surrogate, by_name: bool = False) -> None:
         super().__init__()
-        model = copy.deepcopy(model)
-        self.model, self.precision = model, model._like().dtype
-        self.names = [name for name in ("alpha", "u", "x") if getattr(model, f"{name}_dim")]
-        self.sparse = None
-        if model.pattern is not None:
-            indices = model.pattern.indices
-            ones = torch.ones(indices.shape[1], dtype=self.precision)
-            values = ones if model.theta is None else model.theta.detach()
-            self.sparse = _SparseSum(indices, values, model.factors[2])
-            model.pattern = model.theta = None  # or the program would hold them too
+        ports = find_ports(model, by_name)
+        self.inputs = [port for port in ports if port.role != "y"]
+        self.outputs = [port for port in ports if port.role == "y"]
+        self.model, self.by_name = copy.deepcopy(model).exportable(), by_name
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        model, (p, h, n) = self.model, self.model.factors
-        given = {
-            name: values
-            if model.scaling is None
-            else getattr(model.scaling, name).standardize(values)
-            for name, values in zip(self.names, inputs, strict=True)
-        }
-        x = pipeline.trunk_features(model, given["x"], self.precision)
-        tau = model.trunk(x.flatten(0, -2)).to(x.dtype).unflatten(0, x.shape[:-1])
-        tau = tau.unflatten(-1, (n, -1))  # (J, N, C) or (B, J, N, C)
+    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        pieces: dict[str, list[Tensor]] = {}
+        for port, values in zip(self.inputs, inputs, strict=True):
+            columns = values.flatten(-len(port.shape)) if port.shape else values[..., None]
+            pieces.setdefault(port.role, []).append(columns)
+        given = {role: torch.cat(p, -1) if len(p) > 1 else p[0] for role, p in pieces.items()}
+        y = self.model(given.get("alpha"), given.get("u"), given["x"]).to(inputs[0].dtype)
+        return tuple(port.cut(torch.atleast_3d(y)) for port in self.outputs) if self.by_name else y
 
-        def features(network: nn.Module | None, rows: Tensor | None) -> Tensor:
-            if network is None or rows is None:
-                return x.new_ones(inputs[0].shape[0], 1)
-            return network(rows.to(x.dtype)).to(x.dtype)
 
-        alpha, u = model._branch_rows(given.get("alpha"), given.get("u"))
-        left, right = features(model.alpha_branch, alpha), features(model.u_branch, u)
-        if self.sparse is not None:
-            weights = self.sparse(left, right)
-        else:
-            assert model.theta is not None
-            pairs = (left[:, :, None] * right[:, None]).flatten(1)
-            weights = pairs @ model.theta.view(p * h, n)
-        if x.ndim == 2:
-            y = (weights @ tau.transpose(0, 1).flatten(1)).unflatten(1, (x.shape[0], -1))
-        else:
-            y = (weights[:, None, :, None] * tau).sum(2)
-        y = y.to(inputs[0].dtype) if model.scaling is None else model.scaling.y.restore(y)
-        if model.clip is not None:
-            y = y.clamp(-model.clip, model.clip)
-        return (y if model.channels else y[..., 0]).to(inputs[0].dtype)
+class Keyed(nn.Module):
+    """`Standalone` from a dictionary to a dictionary, since a name need not be an identifier."""
+
+    def __init__(self, module: Standalone) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs = self.module(*(inputs[port.name] for port in self.module.inputs))
+        return {port.name: y for port, y in zip(self.module.outputs, outputs, strict=True)}

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import importlib.util
+import json
 import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +16,11 @@ import torch
 from torch import Tensor
 
 from mno_ext._files import atomic_write
-from mno_ext.analysis.export_module import Standalone
-from mno_ext.models import OperatorModel
+from mno_ext.analysis.export_module import Keyed, Standalone
+from mno_ext.models import Surrogate
+from mno_ext.models.examples import example_inputs
 from mno_ext.ops import backend
+from mno_ext.schema import ROLES
 
 SUFFIXES = (".onnx", ".pt2")
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
@@ -27,22 +31,28 @@ TOLERANCE = 1e-3
 # float32 is refused the interface where its rounding passes this share of a column's scale.
 ROUNDING = 1e-4
 
-Program = Callable[[list[Tensor]], Tensor]
+# Where a program keeps the schema: in ONNX's metadata, or among the extra files of a .pt2.
+SCHEMA_KEY = "schema.json"
+
+Shapes = dict[str, tuple[int | str, ...]]
+# From the inputs in order to the outputs in order.
+Program = Callable[[list[Tensor]], list[Tensor]]
 
 
 class Exported(NamedTuple):
-    shapes: dict[str, tuple[int | str, ...]]  # of the inputs in order, and then of y
+    shapes: Shapes  # of the inputs in order, and then of the outputs
     dtype: torch.dtype
     error: float  # the largest relative difference from the model that the check found
 
 
 def export(
-    model: OperatorModel,
+    model: Surrogate,
     path: str | os.PathLike[str],
     *,
     per_sample_points: bool = False,
     dtype: torch.dtype | None = None,
     overwrite: bool = False,
+    by_name: bool = False,
 ) -> Exported:
     """Write an .onnx or .pt2 file, after running it and comparing it with the model.
 
@@ -52,6 +62,7 @@ def export(
         per_sample_points: Take x as (batch, points, d).
         dtype: Of the inputs and y. By default float32, unless the model is float64 or its data
             sits on an offset or at a magnitude that float32 cannot resolve.
+        by_name: Take one input for each named quantity, and give one output for each channel.
     """
     path = Path(path)
     if path.suffix not in SUFFIXES:
@@ -64,31 +75,41 @@ def export(
             f"ONNX export needs {', '.join(missing)}: pip install '.[export]' in a clone, "
             "or export to a .pt2 file, which needs only torch"
         )
+    if by_name and not any(map(model.schema.is_named, ROLES)):
+        raise ValueError("this model's columns have no names, so it cannot be exported by name")
     model = copy.deepcopy(model).cpu().eval().requires_grad_(False)
     dtype = dtype or _interface(model)
     # onnxruntime lacks float64 kernels for activations and convolutions.
-    module = Standalone(copy.deepcopy(model).float() if as_onnx else model).eval()
-    shapes: dict[str, tuple[int | str, ...]] = {
-        name: ("batch", getattr(model, f"{name}_dim")) for name in module.names
+    module = Standalone(copy.deepcopy(model).float() if as_onnx else model, by_name).eval()
+    leading = {"x": ("batch", "points")[not per_sample_points :], "y": ("batch", "points")}
+    shapes: Shapes = {
+        port.name: (*leading.get(port.role, ["batch"]), *port.shape)
+        for port in module.inputs + module.outputs
     }
-    shapes["x"] = ("batch", "points", model.x_dim)[not per_sample_points :]
-    dims = {name: torch.export.Dim(name) for name in ("batch", "points")}
-    dynamic = tuple({i: dims[n] for i, n in enumerate(s) if n in dims} for s in shapes.values())
+    schema = json.dumps(replace(model.schema, reading=None, samples={}).to_dict())
+
+    def case(batch: int, points: int) -> tuple[dict[str, Tensor], list[Tensor]]:
+        found = example_inputs(model, batch, [batch, points][not per_sample_points :])
+        arrays = {role: values.to(dtype) for role, values in found.items()}
+        return arrays, [port.cut(arrays[port.role]).clone() for port in module.inputs]
 
     with atomic_write(path, overwrite) as temporary, _quiet():
-        example = tuple(_example(model, shapes, TRACED, dtype))
-        traced = torch.export.export(module, example, dynamic_shapes=(dynamic,), strict=False)
-        program = (
-            _write_onnx(traced, temporary, shapes) if as_onnx else _write_pt2(traced, temporary)
-        )
-        error = max(_error(model, program, shapes, sizes, dtype) for sizes in CHECKED)
+        write = _write_onnx if as_onnx else _write_pt2
+        try:
+            program = write(module, case(*TRACED)[1], shapes, schema, temporary)
+        except OSError:
+            raise
+        except Exception as cause:  # torch and onnxruntime have many kinds, with no common base
+            reason = str(cause.__cause__ or cause).strip().partition("\n")[0]
+            raise ValueError(f"cannot export this {type(model).__name__}: {reason}") from cause
+        cases = (case(*sizes) for sizes in CHECKED)
+        error = max(_error(model, arrays, program(inputs), dtype) for arrays, inputs in cases)
         if not error <= TOLERANCE:
             raise ValueError(f"the program differs from the model by {error:.2g}; nothing written")
-    channels = (model.channels,) if model.channels else ()
-    return Exported(shapes | {"y": ("batch", "points", *channels)}, dtype, error)
+    return Exported(shapes, dtype, error)
 
 
-def _interface(model: OperatorModel) -> torch.dtype:
+def _interface(model: Surrogate) -> torch.dtype:
     limits = torch.finfo(torch.float32)
     for name in ("alpha", "u", "x", "y"):
         if (affine := getattr(model.scaling, name, None)) is not None:
@@ -99,33 +120,14 @@ def _interface(model: OperatorModel) -> torch.dtype:
     return torch.promote_types(model._like().dtype, torch.float32)
 
 
-def _example(
-    model: OperatorModel, shapes: dict[str, Any], sizes: tuple[int, int], dtype: torch.dtype
-) -> list[Tensor]:
-    """Inputs within the training ranges."""
-    generator, inputs = torch.Generator().manual_seed(0), []
-    counts = dict(zip(("batch", "points"), sizes, strict=True))
-    for name, shape in shapes.items():
-        values = torch.rand([counts.get(n, n) for n in shape], generator=generator).double()
-        if (affine := getattr(model.scaling, name, None)) is not None:
-            low, high = affine.standardize(affine.low), affine.standardize(affine.high)
-            values = affine.restore(low + values * (high - low))
-        inputs.append(values.to(dtype))
-    return inputs
-
-
 def _error(
-    model: OperatorModel,
-    program: Program,
-    shapes: dict[str, Any],
-    sizes: tuple[int, int],
-    dtype: torch.dtype,
+    model: Surrogate, arrays: dict[str, Tensor], outputs: list[Tensor], dtype: torch.dtype
 ) -> float:
-    inputs = _example(model, shapes, sizes, dtype)
-    named = dict(zip(shapes, inputs, strict=True))
     with backend("reference"):
-        expected = model(named.get("alpha"), named.get("u"), named["x"]).double()
-    found = program(inputs)
+        expected = torch.atleast_3d(
+            model(arrays.get("alpha"), arrays.get("u"), arrays["x"])
+        ).double()
+    found = torch.cat([torch.atleast_3d(each) for each in outputs], -1)
     if found.shape != expected.shape:
         return torch.inf
     shift, scale = (0, 1) if model.scaling is None else model.scaling.y.table[:2]
@@ -134,38 +136,58 @@ def _error(
     return float(((found - expected).abs() / size).nan_to_num(torch.inf).max())
 
 
-def _write_pt2(traced: torch.export.ExportedProgram, path: Path) -> Program:
+def _trace(
+    module: Standalone, inputs: list[Tensor], shapes: Shapes, keyed: bool = False
+) -> torch.export.ExportedProgram:
+    dims: dict[Any, Any] = {name: torch.export.Dim(name) for name in ("batch", "points")}
+    names = [port.name for port in module.inputs]
+    dynamic = tuple({i: dims[n] for i, n in enumerate(shapes[k]) if n in dims} for k in names)
+    if not keyed:
+        return torch.export.export(module, tuple(inputs), dynamic_shapes=(dynamic,), strict=False)
+    example, by_key = (dict(zip(names, each, strict=True)) for each in (inputs, dynamic))
+    return torch.export.export(Keyed(module), (example,), dynamic_shapes=(by_key,), strict=False)
+
+
+def _write_pt2(
+    module: Standalone, inputs: list[Tensor], shapes: Shapes, schema: str, path: Path
+) -> Program:
+    traced = _trace(module, inputs, shapes, keyed=module.by_name)
+    if module.by_name:  # with examples, torch's loader would paste the names into Python code
+        traced.example_inputs = None
     for node in traced.graph.nodes:
         node.meta.pop("stack_trace", None)  # it would publish this machine's paths
     with path.open("w+b") as file:
-        torch.export.save(traced, file)
+        torch.export.save(traced, file, extra_files={SCHEMA_KEY: schema})
         file.seek(0)
-        module = torch.export.load(file).module()
-    return lambda inputs: module(*inputs)
+        loaded = torch.export.load(file).module()
+    if module.by_name:
+        return lambda inputs: list(loaded(dict(zip(shapes, inputs, strict=False))).values())
+    return lambda inputs: [loaded(*inputs)]
 
 
 def _write_onnx(
-    traced: torch.export.ExportedProgram, path: Path, shapes: dict[str, Any]
+    module: Standalone, inputs: list[Tensor], shapes: Shapes, schema: str, path: Path
 ) -> Program:
     import onnxruntime
 
-    converted = torch.onnx.export(
-        traced, input_names=list(shapes), output_names=["y"], verbose=False
-    )
+    converted = torch.onnx.export(_trace(module, inputs, shapes), verbose=False)
     assert converted is not None
     graph: Any = converted.model.graph
-    for value, shape in zip(graph.inputs, shapes.values(), strict=True):
-        value.shape = type(value.shape)(shape)
-    output = graph.outputs[0]
-    output.shape = type(output.shape)(["batch", "points", *output.shape[2:]])
+    inner = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+    for value in inner:
+        while value.name in shapes:  # a user's name, such as "add", comes first
+            value.name = f"{value.name}/inner"
+    for value, (name, shape) in zip([*graph.inputs, *graph.outputs], shapes.items(), strict=True):
+        value.name, value.shape = name, type(value.shape)(shape)
     for node in graph:
         node.metadata_props.clear()  # as above, paths
+    converted.model.metadata_props[SCHEMA_KEY] = schema
     converted.save(path, external_data=False)
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
 
-    def run(inputs: list[Tensor]) -> Tensor:
-        feed = {name: values.numpy() for name, values in zip(shapes, inputs, strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0])
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        feed = {name: values.numpy() for name, values in zip(shapes, inputs, strict=False)}
+        return list(map(torch.from_numpy, session.run(None, feed)))
 
     return run
 

@@ -14,7 +14,7 @@ from mno_ext.analysis.bands import band_edges, check_bands, has_bands
 from mno_ext.data import Dataset, Samples, write_arrays
 from mno_ext.data.dataset import CHUNK_VALUES
 from mno_ext.data.formats.arrays import MAX_BYTES
-from mno_ext.models import Affine, OperatorModel
+from mno_ext.models import Affine, Surrogate
 from mno_ext.models.datasets import check_compatible, output_chunks
 from mno_ext.models.scaling import warp
 
@@ -57,7 +57,7 @@ class Cautions:
             warnings.warn(message, PredictionWarning, stacklevel=3)
 
 
-def predict(model: OperatorModel, data: Dataset) -> Tensor:
+def predict(model: Surrogate, data: Dataset) -> Tensor:
     """The model's y for `data`, in the data's layout: float64, on the CPU, zero where masked.
 
     Issues a `PredictionWarning` if outputs were clipped or inputs lie outside the training range.
@@ -74,7 +74,7 @@ def predict(model: OperatorModel, data: Dataset) -> Tensor:
     return y.view(shape)
 
 
-def predict_band(model: OperatorModel, data: Dataset) -> Band:
+def predict_band(model: Surrogate, data: Dataset) -> Band:
     """`predict`, with the edges of the model's calibrated bands."""
     check_bands(model)
     y = predict(model, data)
@@ -85,7 +85,7 @@ def predict_band(model: OperatorModel, data: Dataset) -> Band:
 
 
 def write_predictions(
-    model: OperatorModel, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
+    model: Surrogate, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
 ) -> dict[str, tuple[int, ...]]:
     """Write y, and low and high if there are bands, a block at a time. Return their shapes."""
     shape, counts, cautions = _output_shape(model, data), data.point_counts(), Cautions()
@@ -107,14 +107,14 @@ def write_predictions(
     return dict.fromkeys(names, shape)
 
 
-def _output_shape(model: OperatorModel, data: Dataset) -> tuple[int, ...]:
+def _output_shape(model: Surrogate, data: Dataset) -> tuple[int, ...]:
     check_compatible(model, data)
     channels = model.channels if data.y is None else data.channels
     return (*data.sample_shape, data.points, *([channels] if channels else []))
 
 
 def _predict_range(
-    model: OperatorModel, data: Dataset, block: range, counted: Tensor, cautions: Cautions
+    model: Surrogate, data: Dataset, block: range, counted: Tensor, cautions: Cautions
 ) -> Tensor:
     """(B, J, C) for consecutive samples, and zero for those that are not among `counted`."""
     y = torch.zeros(len(block), data.points, model.channels or 1, dtype=torch.float64)
@@ -125,7 +125,7 @@ def _predict_range(
 
 
 def predict_chunks(
-    model: OperatorModel, data: Dataset, samples: Tensor, cautions: Cautions
+    model: Surrogate, data: Dataset, samples: Tensor, cautions: Cautions
 ) -> Iterator[tuple[Tensor, Samples, Tensor]]:
     """Yield sample numbers, those samples and their (B, J, C) predictions; update `cautions`."""
     for numbers, chunk, y in output_chunks(model, data, samples):
@@ -140,7 +140,7 @@ def predict_chunks(
 
 
 def _note_range(
-    name: str, model: OperatorModel, chunk: Samples, numbers: Tensor, cautions: Cautions
+    name: str, model: Surrogate, chunk: Samples, numbers: Tensor, cautions: Cautions
 ) -> None:
     trained: Affine | None = getattr(model.scaling, name)
     if trained is None:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mno_ext import analysis, load, ops, problems
+from mno_ext import analysis, ops, problems
 from mno_ext.analysis.prediction import write_predictions
 from mno_ext.analysis.studies.folder import FILES as STUDY_FILES
+from mno_ext.cli.loading import load_model
 from mno_ext.cli.outputs import (
     error_table,
-    model_file,
     prepare_outputs,
 )
 from mno_ext.data import load_data
-from mno_ext.models import OperatorModel, self_check
+from mno_ext.models import self_check
 from mno_ext.problems.sampling import write_samples
 
 
@@ -59,7 +59,9 @@ def _report_written(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Measure a model's error on a data file."""
-    evaluation = analysis.evaluate(_load_model(arguments), load_data(arguments.data))
+    evaluation = analysis.evaluate(
+        load_model(arguments).to(arguments.device), load_data(arguments.data)
+    )
     if arguments.json:
         print(json.dumps(evaluation.to_dict(), indent=2, allow_nan=False))
     else:
@@ -72,7 +74,7 @@ def predict(arguments: Namespace) -> None:
         raise ValueError(
             f"{arguments.out} is the data, and would keep only y; choose another --out"
         )
-    model, data = _load_model(arguments), load_data(arguments.data)
+    model, data = load_model(arguments).to(arguments.device), load_data(arguments.data)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     _report_written(
         arguments.out, write_predictions(model, data, arguments.out, arguments.overwrite)
@@ -108,7 +110,3 @@ def study(arguments: Namespace) -> None:
         progress=not arguments.quiet,
     )
     print(f"{result}\n\nWrote {', '.join(STUDY_FILES)} in {folder}")
-
-
-def _load_model(arguments: Namespace) -> OperatorModel:
-    return load(model_file(arguments.model)).to(arguments.device)

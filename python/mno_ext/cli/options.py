@@ -71,6 +71,18 @@ def add_command(subparsers: Any, run: Callable[..., int | None], **options: Any)
 
 def add_model(sub: ArgumentParser) -> None:
     sub.add_argument("model", metavar="MODEL", type=Path, help="a model file, or a run's folder")
+    add_code(sub)
+
+
+def add_code(sub: ArgumentParser) -> None:
+    sub.add_argument(
+        "--code",
+        metavar="FILE.py",
+        type=Path,
+        action="append",
+        default=[],
+        help="run this file first, to define the model's class if it is your own",
+    )
 
 
 def add_data(sub: ArgumentParser, arrays: str) -> None:

@@ -14,11 +14,6 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 RUN_FILES = (MODEL_FILE, HISTORY_FILE, REPORT_FILE)
 
 
-def model_file(path: Path) -> Path:
-    """The file that a MODEL argument names, which may be the folder of a run."""
-    return path / MODEL_FILE if path.is_dir() else path
-
-
 def prepare_outputs(*paths: Path, overwrite: bool) -> None:
     """Make sure that these files can be written, so that no finished work is lost."""
     for path in paths:

@@ -12,6 +12,7 @@ from mno_ext.analysis.studies.sources import N_ALPHA, N_U
 from mno_ext.cli import commands, conversion, surrogate, training
 from mno_ext.cli.demo import demo
 from mno_ext.cli.options import (
+    add_code,
     add_command,
     add_data,
     add_device,
@@ -97,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_seed(sub)
     sub.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
     sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
+    add_code(sub)
     sub.add_argument("--model", choices=MODELS, help="default: separable")
     sub.add_argument(
         "--periodic",

@@ -2,15 +2,17 @@
 
 import json
 import math
+import re
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from mno_ext.analysis import exporting
+from mno_ext.analysis.export_module import find_ports
 from mno_ext.analysis.inversion import posterior
+from mno_ext.cli.loading import load_model
 from mno_ext.cli.options import (
     add_command,
     add_data,
@@ -21,17 +23,17 @@ from mno_ext.cli.options import (
     count,
     probability,
 )
-from mno_ext.cli.outputs import model_file, prepare_outputs
+from mno_ext.cli.outputs import prepare_outputs
 from mno_ext.data import load_data
 from mno_ext.data.files import save_arrays
-from mno_ext.models import OperatorModel, load
+from mno_ext.schema import ROLES, Schema
 
-_SHOWN = 12  # values of alpha in a table
+_SHOWN = 12  # values of one quantity in a table
 _SAVED = ("alpha", "low", "high", "std")
 
 
 def add_commands(subparsers: Any) -> None:
-    numbers = checked(_numbers, "a number or V,V,...")
+    numbers = checked(_numbers, "a number, V,V,... or NAME=V,...")
 
     def add_numbers(sub: ArgumentParser, name: str, what: str, required: bool = False) -> None:
         sub.add_argument(name, metavar="V", type=numbers, required=required, help=what)
@@ -39,9 +41,18 @@ def add_commands(subparsers: Any) -> None:
     sub = add_command(subparsers, invert)
     add_model(sub)
     add_data(sub, "u, x and readings y")
-    add_numbers(sub, "--noise", "the readings' standard deviation, or V,V,... by channel", True)
-    add_numbers(sub, "--low", "alpha's lower bound, or V,V,...; by default the training range")
+    add_numbers(sub, "--noise", "the readings' standard deviation, or V,V,... or NAME=V,...", True)
+    add_numbers(sub, "--low", "alpha's lower bound, likewise; by default the training range")
     add_numbers(sub, "--high", "its upper bound; write a negative list as --high=-1,-2")
+    sub.add_argument(
+        "--set",
+        metavar="NAME=V",
+        type=checked(_named, "like NAME=VALUE"),
+        nargs="+",
+        action="extend",
+        default=[],
+        help="values of alpha that are known, which must include its labels",
+    )
     sub.add_argument(
         "--coverage",
         metavar="P",
@@ -74,27 +85,31 @@ def add_commands(subparsers: Any) -> None:
         choices=("float32", "float64"),
         help="of the inputs and y; by default float32 if it resolves the training data",
     )
+    sub.add_argument(
+        "--by-name",
+        action="store_true",
+        help="an input for each named quantity, and an output for each channel",
+    )
 
 
 def invert(arguments: Namespace) -> None:
     """Recover alpha, with intervals, from noisy readings."""
-    bounds = arguments.low, arguments.high
-    if bounds.count(None) == 1:
-        raise ValueError("--low and --high go together; give both")
     if arguments.out is not None:
         if arguments.out.suffix.lower() != ".npz":
             raise ValueError(f"--out must end in .npz, got {arguments.out}")
         prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    model = load_model(arguments)
     results: list[dict[str, Any]] = []
     for found in posterior.invert_tasks(
-        *(_load(arguments.model), load_data(arguments.data), arguments.noise),
-        bounds=None if None in bounds else bounds,
+        *(model, load_data(arguments.data), arguments.noise),
+        bounds=(arguments.low, arguments.high),
+        fixed={name: value for each in arguments.set for name, value in each.items()},
         coverage=arguments.coverage,
         starts=arguments.starts,
         seed=arguments.seed,
     ):
         if not arguments.json:
-            print(f"Task {len(results)}\n{_table(found)}\n", flush=True)
+            print(f"Task {len(results)}\n{_table(found, model.schema)}\n", flush=True)
         results.append(found.to_dict())
     if arguments.json:
         print(json.dumps({"tasks": results}, indent=2, allow_nan=False))
@@ -107,37 +122,67 @@ def invert(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write an ONNX or torch.export program that runs without this package."""
-    model = _load(arguments.model)
+    model = load_model(arguments)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     written = exporting.export(
         *(model, arguments.out),
         per_sample_points=arguments.per_sample_points,
         dtype=arguments.dtype and getattr(torch, arguments.dtype),
         overwrite=arguments.overwrite,
+        by_name=arguments.by_name,
     )
-    *inputs, output = (f"{k} ({', '.join(map(str, shape))})" for k, shape in written.shapes.items())
-    print(f"Wrote {arguments.out}: {', '.join(inputs)} -> {output}")
+    shown = [f"{name} ({', '.join(map(str, shape))})" for name, shape in written.shapes.items()]
+    inputs = sum(port.role != "y" for port in find_ports(model, arguments.by_name))
+    print(f"Wrote {arguments.out}: {', '.join(shown[:inputs])} -> {', '.join(shown[inputs:])}")
+    for role in filter(model.schema.is_named, ROLES):
+        print(f"Columns of {role}: {', '.join(_columns(model.schema, role))}")
     print(f"It takes {str(written.dtype).removeprefix('torch.')}, in physical units.")
     print(f"A test run matched the model to {written.error:.1e}.")
 
 
-def _numbers(text: str) -> float | list[float]:
+def _columns(schema: Schema, role: str) -> list[str]:
+    """Each column's title, but only the first and the last of a long quantity."""
+    titles, shown = schema.titles(role), []
+    for _, span in schema.spans(role):
+        own = titles[span]
+        shown += own if len(own) <= _SHOWN else [f"{own[0]} to {own[-1]}"]
+    return shown
+
+
+def _named(text: str) -> dict[str, str]:
+    """A name may hold commas, and a value equals signs."""
+    pairs = re.findall(r"([^=]+)=([^,]+)(?:,|$)", text)
+    if ",".join(map("=".join, pairs)) != text or not pairs or len(dict(pairs)) < len(pairs):
+        raise ValueError(text)
+    return {name.strip(): value.strip() for name, value in pairs}
+
+
+def _numbers(text: str) -> float | list[float] | dict[str, str]:
+    if "=" in text:
+        return _named(text)
     return [float(part) for part in text.split(",")] if "," in text else float(text)
 
 
-def _load(path: Path) -> OperatorModel:
-    return load(model_file(path))
-
-
-def _table(found: posterior.Inversion) -> str:
-    size = len(found.alpha)
-    lines = [f"{'':<12}{'estimate':>18}  {100 * found.coverage:g}% interval"]
-    for index in range(0, size, math.ceil(size / _SHOWN)):
+def _table(found: posterior.Inversion, schema: Schema) -> str:
+    size, titles = len(found.alpha), schema.titles("alpha")
+    width = max(12, *map(len, titles))
+    lines = [f"{'':<{width}}{'estimate':>18}  {100 * found.coverage:g}% interval"]
+    shown = [
+        index
+        for quantity, span in schema.spans("alpha")
+        for index in range(size)[span][:: math.ceil(quantity.size / _SHOWN)]
+        if not quantity.labels
+    ]
+    for index in shown:
         value, low, high = (float(row[index]) for row in (found.alpha, found.low, found.high))
         # Enough digits to show the interval, even on a large offset.
         digits = 3 + max(0, math.ceil(math.log10((abs(value) or 1) / ((high - low) or 1))))
         cells = [f"{number:.{min(digits, 15)}g}" for number in (value, low, high)]
-        lines.append(f"{f'alpha[{index}]':<12}{cells[0]:>18}  {cells[1]} to {cells[2]}")
+        lines.append(f"{titles[index]:<{width}}{cells[0]:>18}  {cells[1]} to {cells[2]}")
+    for quantity, span in schema.spans("alpha"):
+        if quantity.labels:
+            label = quantity.labels[int(found.alpha[span].argmax())]
+            lines.append(f"{quantity!s:<{width}}{label:>18}  fixed")
     lines.append(f"Misfit {found.misfit:.2f}; about 1 is expected.")
     for label, kind, rows in (
         ("Not identified: alpha +-", "Unidentified directions", found.unidentified),

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mno_ext import analysis, load, save
+from mno_ext import analysis, save
 from mno_ext.analysis.report.comparison import validate
+from mno_ext.cli.loading import load_model
 from mno_ext.cli.outputs import (
     CHECKPOINT_FILE,
     HISTORY_FILE,
@@ -17,11 +18,10 @@ from mno_ext.cli.outputs import (
     REPORT_FILE,
     RUN_FILES,
     error_table,
-    model_file,
     prepare_outputs,
 )
 from mno_ext.data import Dataset, load_data
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.training import History, fit_with_history
 
 _PASSED_ON = (
@@ -68,18 +68,20 @@ def train(arguments: Namespace) -> None:
         print(f"\n{report.verdict}")
 
 
-def _first_model(arguments: Namespace) -> tuple[str | OperatorModel, dict[str, Any]]:
+def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]:
     """The model to train, or its name and the arguments for its class."""
     periodic = dict(arguments.periodic or ())
     if len(periodic) < len(arguments.periodic or ()):
         raise ValueError("--periodic names an axis twice")
     architecture = {"clip": arguments.clip, "periodic": periodic or None}
     if arguments.start is None:
+        if arguments.code:
+            raise ValueError("--code goes with --start, whose model needs the class")
         return arguments.model or "separable", architecture
     for name, value in (architecture | {"model": arguments.model}).items():
         if value is not None:
             raise ValueError(f"--{name} cannot go with --start, whose model decides it")
-    return load(model_file(arguments.start)), {}
+    return load_model(arguments, "start"), {}
 
 
 def _prepare_folder(folder: Path, resume: bool, overwrite: bool) -> bool:
@@ -100,7 +102,7 @@ def _prepare_folder(folder: Path, resume: bool, overwrite: bool) -> bool:
     return overwrite
 
 
-def save_run(model: OperatorModel, history: History, folder: Path, overwrite: bool) -> None:
+def save_run(model: Surrogate, history: History, folder: Path, overwrite: bool) -> None:
     save(model, folder / MODEL_FILE, overwrite=overwrite)
     history.save(folder / HISTORY_FILE, overwrite)
     if overwrite:  # a page about the replaced model would mislead
@@ -111,7 +113,7 @@ def save_run(model: OperatorModel, history: History, folder: Path, overwrite: bo
 
 
 def report_run(
-    model: OperatorModel, data: Dataset, history: History, folder: Path, name: str
+    model: Surrogate, data: Dataset, history: History, folder: Path, name: str
 ) -> analysis.Comparison | None:
     """Write the page of a run that is already saved, so that a failure costs only the page."""
     try:

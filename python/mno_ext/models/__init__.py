@@ -1,13 +1,20 @@
-"""The four models, their scaling and their file."""
+"""The surrogate interface, the architectures, their scaling and their file."""
 
 from .agreement import CheckResult, self_check
-from .architectures import MNO, MODELS, DeepONetC, MIONet, SeparableMNO
-from .base import OperatorModel
+from .architectures import MODELS
+from .deeponet import DeepONetC
+from .mean import Mean
+from .mionet import MIONet
+from .mno import MNO
 from .networks import MLP, ConvBranch
+from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, Scaling, choose_knees, warp
+from .separable import SeparableMNO
 from .statistics import measure_tasks
 from .storage import load, save
+from .surrogate import Surrogate
+from .wrapper import Wrapper
 
 __all__ = [
     "MLP",
@@ -19,11 +26,14 @@ __all__ = [
     "ConvBranch",
     "DeepONetC",
     "MIONet",
+    "Mean",
     "OperatorModel",
     "Scaling",
     "Seen",
     "SeparableMNO",
+    "Surrogate",
     "TaskStatistics",
+    "Wrapper",
     "choose_knees",
     "load",
     "measure_tasks",

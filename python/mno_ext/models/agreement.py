@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ops
 from ..ops import choice, libraries
 from .architectures import MODELS
-from .base import OperatorModel
+from .operator_model import OperatorModel
 
 # The largest relative error in an output or a gradient, for each precision of the products.
 TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "bf16": 1e-1}

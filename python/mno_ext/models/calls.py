@@ -59,6 +59,23 @@ def check_target(target: Tensor, shape: Sequence[int], device: torch.device) -> 
         )
 
 
+def output_dtype(like: Tensor, *arguments: Tensor | None) -> torch.dtype:
+    """float64 if any argument is, since float32 cannot hold every float64 output."""
+    is_wide = any(each is not None and each.dtype == torch.float64 for each in arguments)
+    return torch.float64 if is_wide else like.dtype
+
+
+def check_computed(model: object, y: object, shape: tuple[int, int, int]) -> Tensor:
+    """What `compute` returned, as (B, J, C)."""
+    if isinstance(y, Tensor) and (full := y[..., None] if y.ndim == 2 else y).shape == shape:
+        return full
+    found = tuple(y.shape) if isinstance(y, Tensor) else type(y).__name__
+    raise ValueError(
+        f"{type(model).__name__}.compute must return (samples, points, channels) = {shape}, "
+        f"but returned {found}"
+    )
+
+
 def expand_mask(mask: Tensor, shape: Sequence[int], device: torch.device) -> Tensor:
     """`mask` with the full shape (..., J)."""
     if check_tensor("mask", mask, device).dtype != torch.bool:

@@ -1,12 +1,13 @@
 """A model applied to a dataset, in bounded memory."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .base import OperatorModel
+from .surrogate import Surrogate
 
 if TYPE_CHECKING:
     from ..data import Dataset, Samples
@@ -17,7 +18,7 @@ CALL_SAMPLES = 512
 CALL_POINTS = 1 << 14
 
 
-def check_compatible(model: OperatorModel, data: "Dataset") -> None:
+def check_compatible(model: Surrogate, data: "Dataset") -> None:
     """Refuse data of other shapes than the model's, by name."""
     for name in ("alpha", "u", "x"):
         expected, values = getattr(model, f"{name}_dim"), getattr(data, name)
@@ -27,7 +28,7 @@ def check_compatible(model: OperatorModel, data: "Dataset") -> None:
         elif values.shape[-1] != expected:
             needed = f"no {name}" if expected is None else f"(..., {expected})"
             raise ValueError(f"{name} has shape {tuple(values.shape)}; the model takes {needed}")
-    model.check_grids(data.alpha_shape, data.u_shape)
+    check_grids(model, alpha=data.alpha_shape, u=data.u_shape)
     if data.y is not None and (data.channels or 1) != (model.channels or 1):
         raise ValueError(
             f"y has shape {tuple(data.y.shape)}, with {data.channels or 1} channel(s); "
@@ -35,14 +36,36 @@ def check_compatible(model: OperatorModel, data: "Dataset") -> None:
         )
 
 
-def output_chunks(
-    model: OperatorModel, data: "Dataset", samples: Tensor
-) -> Iterator[tuple[Tensor, "Samples", Tensor]]:
-    """Yield sample numbers, those samples and their (B, J, C) outputs in float64 on the CPU."""
-    at_most = CALL_SAMPLES if data.shared_points else min(CALL_SAMPLES, CALL_POINTS // data.points)
+def check_grids(model: Surrogate, **shapes: tuple[int, ...] | None) -> None:
+    """Refuse inputs on another grid than the model's, even one with as many values."""
+    for name, shape in shapes.items():
+        if shape and len(model.schema[name]) == 1:
+            (known,) = model.schema[name]
+            if known.is_field and tuple(size for size in shape if size > 1) != known.grid:
+                raise ValueError(
+                    f"{name} is on a grid of {tuple(shape)}, but the model takes a grid of "
+                    f"{known.shape}; resample {name} onto that grid"
+                )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for the length of the block."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def output_chunks(
+    model: Surrogate, data: "Dataset", samples: Tensor
+) -> Iterator[tuple[Tensor, "Samples", Tensor]]:
+    """Yield sample numbers, those samples and their (B, J, C) outputs in float64 on the CPU."""
+    at_most = CALL_SAMPLES if data.shared_points else min(CALL_SAMPLES, CALL_POINTS // data.points)
+    with evaluating(model):
         done = 0
         for chunk in data.chunks(samples, at_most):
             y = _outputs(model, chunk)
@@ -55,13 +78,10 @@ def output_chunks(
                     "are its inputs in the units that the model was trained on?"
                 )
             yield numbers, chunk, y
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 @torch.no_grad()
-def _outputs(model: OperatorModel, chunk: "Samples") -> Tensor:
+def _outputs(model: Surrogate, chunk: "Samples") -> Tensor:
     device = model._like().device
     # Given float64, the model scales and clips in float64, whatever its own dtype.
     alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))

@@ -5,11 +5,23 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..schema import Quantity, Schema
+
 
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
+def clip(value: Any) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"clip must be a positive, finite number or None, got {value!r}")
+    return None if value is None else float(value)
 
 
 def per_network(name: str, value: Any, least: tuple[int, int, int]) -> int | tuple[int, ...]:
@@ -27,6 +39,14 @@ def grid(name: str, shape: Any) -> tuple[int, ...] | None:
     if not isinstance(shape, Sequence) or not 1 <= len(shape) <= 3:
         raise ValueError(f"{name} must be the sizes of one to three axes, got {shape!r}")
     return tuple(count(f"each size in {name}", size) for size in shape)
+
+
+def with_grids(schema: Schema, alpha: Any = None, u: Any = None) -> Schema:
+    """`schema` with each unnamed input whose grid is given as one field on that grid."""
+    for role, shape in (("alpha", alpha), ("u", u)):
+        if shape and not schema.is_named(role):
+            schema = schema.having(role, [Quantity(shape=shape, is_field=True)])
+    return schema
 
 
 def periods(periodic: Any, x_dim: int) -> dict[int, float] | None:

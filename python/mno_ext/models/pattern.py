@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..ops.sparse import make_plan
@@ -28,3 +29,13 @@ class Pattern(nn.Module):
         if indices is not None and indices.shape == self.indices.shape:
             self.plan = make_plan(indices, self.ranks).to(self.plan.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def diagonal(factors: tuple[int, int, int]) -> Tensor:
+    """Each trunk function meets one function of u, and each run of N / P meets one of alpha."""
+    p, h, n = factors
+    terms = torch.empty(3, n, dtype=torch.int64)
+    if terms.is_meta:  # as when loading; arithmetic there would import Dynamo, which is slow
+        return terms
+    index = torch.arange(n)
+    return torch.stack([index // (n // p), index % h, index], out=terms)

@@ -1,6 +1,6 @@
 """The steps from a model's arguments to the operands of the two stages in `ops`."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,33 @@ from .. import ops
 from ..ops import reference
 from ..ops.broadcast import Pairing, reshaped
 from . import calls
+from .encodings import Periodicity
 from .networks import fusable_weights
+from .pattern import Pattern
 from .scaling import Affine
+from .surrogate import Surrogate
 
-if TYPE_CHECKING:
-    from .base import OperatorModel
+
+class Factorized(Surrogate):
+    """The parts that these steps read, which `OperatorModel` builds."""
+
+    factors: tuple[int, int, int]  # the sizes (P, H, N) as the stages see them
+    activation: str
+    alpha_branch: nn.Module | None
+    u_branch: nn.Module | None
+    trunk: Any
+    theta: nn.Parameter | None
+    pattern: Pattern | None
+    frequencies: Tensor | None
+    periodicity: Periodicity | None
+
+    def _branch_rows(
+        self, alpha: Tensor | None, u: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        return alpha, u
+
+    def _like(self) -> Tensor:
+        return self.theta if self.theta is not None else next(self.parameters())
 
 
 class Trunk(NamedTuple):
@@ -23,16 +45,6 @@ class Trunk(NamedTuple):
     layers: list[Tensor]
     frequencies: Tensor | None
     head: Tensor
-
-
-def check_call(
-    model: "OperatorModel", alpha: Tensor | None, u: Tensor | None, x: Tensor, device: torch.device
-) -> list[int]:
-    """The output's leading axes, if the arguments suit the model."""
-    calls.check_input("alpha", alpha, model.alpha_dim, device)
-    calls.check_input("u", u, model.u_dim, device)
-    calls.check_input("x", x, model.x_dim, device)
-    return calls.leading_shape(alpha, u, x)
 
 
 def standardize(affine: Affine | None, values: Tensor | None) -> Tensor | None:
@@ -54,9 +66,7 @@ def group_points(
     return pairing, x, mask
 
 
-def _coordinates(
-    model: "OperatorModel", x: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
+def _coordinates(model: Factorized, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     periodicity = model.periodicity
     if periodicity is None:
         return x.to(dtype), model.frequencies
@@ -64,21 +74,19 @@ def _coordinates(
     return x.to(dtype), periodicity.harmonics(model.frequencies, dtype)
 
 
-def trunk_features(model: "OperatorModel", x: Tensor, dtype: torch.dtype) -> Tensor:
+def trunk_features(model: Factorized, x: Tensor, dtype: torch.dtype) -> Tensor:
     """What the trunk reads at standardized points."""
     features = reference.fourier(*_coordinates(model, x, dtype))
     return features if model.periodicity is None else model.periodicity.hide(features)
 
 
-def trunk(model: "OperatorModel", x: Tensor, dtype: torch.dtype) -> Trunk:
+def trunk(model: Factorized, x: Tensor, dtype: torch.dtype) -> Trunk:
     """The trunk at standardized points (G, J, d). One that cannot be fused is run here."""
     rank, channels = model.factors[2], model.channels or 1
     weights = fusable_weights(model.trunk, model.activation)
     if weights is None:
-        size = rank * channels
-        tau = call("trunk", model.trunk, trunk_features(model, x, dtype), size)
-        identity = torch.eye(size, size + 1, dtype=dtype, device=x.device)
-        return Trunk(tau, [], None, identity.view(rank, -1))
+        tau = call("trunk", model.trunk, trunk_features(model, x, dtype), rank * channels)
+        return Trunk(tau, [], None, identity_head(model, tau))
     if model.periodicity is not None:
         weights[0] = model.periodicity.hide(weights[0])
     x, frequencies = _coordinates(model, x, dtype)
@@ -86,8 +94,16 @@ def trunk(model: "OperatorModel", x: Tensor, dtype: torch.dtype) -> Trunk:
     return Trunk(x, weights[:-2], frequencies, reshaped(head, rank, channels * head.shape[1]))
 
 
+def identity_head(model: Factorized, like: Tensor) -> Tensor:
+    """The head of a trunk that is not fused, and so has applied its last layer itself."""
+    size = model.factors[2] * (model.channels or 1)
+    return torch.eye(size, size + 1, dtype=like.dtype, device=like.device).view(
+        model.factors[2], -1
+    )
+
+
 def branch(
-    model: "OperatorModel", name: str, rows: Tensor | None, rank: int, head: Tensor
+    model: Factorized, name: str, rows: Tensor | None, rank: int, head: Tensor
 ) -> list[Tensor]:
     """The sample stage's operand for standardized rows (G, R, dim)."""
     if rows is None:
@@ -97,9 +113,7 @@ def branch(
     return [call(name, network, rows, rank)] if weights is None else [rows, *weights]
 
 
-def contract(
-    model: "OperatorModel", left: list[Tensor], right: list[Tensor], head: Tensor
-) -> Tensor:
+def contract(model: Factorized, left: list[Tensor], right: list[Tensor], head: Tensor) -> Tensor:
     """The sample stage with the model's theta."""
     theta: Tensor | None = model.theta
     if theta is not None and theta.ndim == 2:
@@ -109,7 +123,7 @@ def contract(
 
 
 def coefficients(
-    model: "OperatorModel", alpha: Tensor | None, u: Tensor | None, head: Tensor, groups: Pairing
+    model: Factorized, alpha: Tensor | None, u: Tensor | None, head: Tensor, groups: Pairing
 ) -> Tensor:
     """The vectors (G, T, C, W + 1) that the samples apply to the trunk's last hidden layer."""
     alpha, u = model._branch_rows(alpha, u)

@@ -1,6 +1,6 @@
 """The maps between physical units and the units that the networks see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -128,3 +128,23 @@ class Scaling(nn.Module):
         if y.knee is not None:
             raise ValueError("y cannot be warped; take its logarithm in the data instead")
         self.alpha, self.u, self.x, self.y = alpha, u, x, y
+
+
+def read_scaling(tensors: Mapping[str, Tensor], sizes: Mapping[str, int | None]) -> Scaling | None:
+    """The scaling in a model's state dict, for arrays with these numbers of columns."""
+
+    def affine(name: str, size: int | None) -> Any:
+        if size is None:
+            return None
+        table = tensors[f"scaling.{name}.table"]
+        if table.shape not in ((4, size), (4, 1)) or table.dtype != torch.float64:
+            raise ValueError(f"the scaling of {name} must be float64 of shape (4, {size})")
+        knee = tensors.get(f"scaling.{name}.knee")
+        if knee is not None and (knee.shape != table.shape[1:] or knee.dtype != table.dtype):
+            raise ValueError(f"the knees of {name} must be float64, one for each column")
+        shift, scale, low, high = table
+        return Affine(shift, scale, low, high, knee)
+
+    if "scaling.y.table" not in tensors:
+        return None
+    return Scaling(**{name: affine(name, size) for name, size in sizes.items()})

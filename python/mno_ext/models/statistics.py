@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .base import OperatorModel
 from .records import TaskStatistics, fingerprint
 from .response import Response, frozen
+from .surrogate import Surrogate
 
 if TYPE_CHECKING:
     from ..data import Dataset, Samples, Split
@@ -95,7 +95,7 @@ def _length(fields: list[tuple[Tensor, Tensor]]) -> float:
 
 
 @torch.no_grad()
-def measure_tasks(model: OperatorModel, data: "Dataset", split: "Split") -> TaskStatistics | None:
+def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStatistics | None:
     """The value for `model.statistics`; None if the training data has fewer than two tasks."""
     if model.alpha_dim is None or not len(split.validation):
         return None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
-from mno_ext.models import Bands, OperatorModel
+from mno_ext.models import Bands, Surrogate
 from mno_ext.models.datasets import check_compatible, output_chunks
 from mno_ext.models.records import fingerprint
 from mno_ext.training.seen import refuse_seen
@@ -71,7 +71,7 @@ def reserve(data: Dataset, split: Split, coverage: float, seed: int = 0) -> tupl
 
 
 def calibrate(
-    model: OperatorModel, data: Dataset, coverage: float = 0.9, samples: Tensor | None = None
+    model: Surrogate, data: Dataset, coverage: float = 0.9, samples: Tensor | None = None
 ) -> Bands:
     """Set `model.bands` from `data`, or from its `samples`, and return them.
 
@@ -94,7 +94,7 @@ def calibrate(
     return set_bands(model, data, coverage, samples)
 
 
-def set_bands(model: OperatorModel, data: Dataset, coverage: float, samples: Tensor) -> Bands:
+def set_bands(model: Surrogate, data: Dataset, coverage: float, samples: Tensor) -> Bands:
     """`calibrate` without its checks, for the samples from `reserve`."""
     ids, _ = _units(data, model.alpha_dim is not None)
     sizes = ids[samples].bincount()

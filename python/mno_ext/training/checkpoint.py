@@ -21,7 +21,7 @@ from mno_ext._files import atomic_write
 from mno_ext.data import Dataset
 from mno_ext.training.processes import Processes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "mno_ext_checkpoint"
 # Checkpoints are this many seconds apart, or more if writing would take over this share of a run.
 INTERVAL, WRITING_SHARE = 10.0, 0.01
@@ -65,10 +65,10 @@ def read_state(path: Path) -> State:
                 raise ValueError("it is not a checkpoint")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         state = json.loads(metadata[_KEY])
-        if state["format_version"] != FORMAT_VERSION:
+        if state["format_version"] not in (1, FORMAT_VERSION):
             raise ValueError(
                 f"it has format version {state['format_version']}, and this release reads "
-                f"version {FORMAT_VERSION}"
+                f"versions up to {FORMAT_VERSION}"
             )
         if metadata.get("crc32") != _checksum(metadata[_KEY], tensors):
             raise ValueError("it is damaged")
@@ -126,7 +126,8 @@ class Checkpoints:
         for rank, other in enumerate(headers := self.processes.gather(self.header)):
             _refuse_unlike(headers[0], other, f"process {rank} differs from process 0 in its")
         if self.saved is not None:
-            _refuse_unlike(self.saved, self.header, f"cannot resume: {self.path} has other")
+            here = self.header if self.saved["format_version"] > 1 else _without_schema(self.header)
+            _refuse_unlike(self.saved, here, f"cannot resume: {self.path} has other")
 
     def due(self) -> bool:
         return self.path is not None and time.perf_counter() >= self.next_time
@@ -172,6 +173,13 @@ def _open(path: Path, resume: bool) -> State | None:
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
     return read_state(path) if path.exists() else None
+
+
+def _without_schema(tree: Any) -> Any:
+    """A header as version 1 wrote it, in which no dataset's description had a "schema"."""
+    if isinstance(tree, dict):
+        return {key: _without_schema(value) for key, value in tree.items() if key != "schema"}
+    return list(map(_without_schema, tree)) if isinstance(tree, list) else tree
 
 
 def _refuse_unlike(there: State, here: State, opening: str) -> None:

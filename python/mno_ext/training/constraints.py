@@ -35,16 +35,18 @@ class Constraints:
     of them are left, quickly at first (the cubic schedule of Zhu and Gupta, 2017)."""
 
     def __init__(
-        self, model: OperatorModel, bounds: Projection | None = None, density: float | None = None
+        self, model: Any, bounds: Projection | None = None, density: float | None = None
     ) -> None:
+        """With either constraint, `model` must be an `OperatorModel`."""
         self.model, self.bounds = model, bounds
-        self.theta = None if density is None else model.theta
+        self.theta: Tensor | None = None if density is None else model.theta
         self.kept: Tensor | None = None  # 1 at the entries of theta that are left, else 0
         self.cuts = CUTS
         if density is not None:
             if self.theta is None:
                 raise ValueError(f"density: this {type(model).__name__} has no theta to prune")
-            self.target = min(self.theta.numel(), max(1, round(density * math.prod(model.factors))))
+            entries = math.prod(model.factors)
+            self.target = min(self.theta.numel(), max(1, round(density * entries)))
             self.cuts = 0
 
     @property

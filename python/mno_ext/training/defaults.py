@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
-from mno_ext.models import MODELS, OperatorModel
+from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.training.budget import Budget
 from mno_ext.training.inputs import MAX_SCALARS
 from mno_ext.training.structure import affine_rank, resolved_harmonics
@@ -76,12 +76,13 @@ def choose_size(train: Tensor, budget: Budget, cores: int) -> Preset:
     return MEDIUM if work >= medium else SMALL
 
 
-def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Preset) -> Recipe:
+def choose_recipe(model: Surrogate, data: Dataset, train: Tensor, size: Preset) -> Recipe:
     if keeps_shared_points(data):
         batch, validation = size.batch, BatchShape(64, 8, 2048)
         if len(train) < FEW_SAMPLES:
             batch = SMALL.batch
-        if model.alpha_shape or model.u_shape:  # convolutions make each sample dear
+        parts = [each for each in model.modules() if isinstance(each, OperatorModel)]
+        if any(each.alpha_shape or each.u_shape for each in parts):  # convolutions are dear
             batch, validation = replace(batch, tasks=8, inputs=8), replace(validation, tasks=8)
     else:  # the trunk runs for every point of every sample
         points = max(32, min(2048, 300_000 // len(train)))  # some 30,000 in all for validation
@@ -94,7 +95,7 @@ def choose_recipe(model: OperatorModel, data: Dataset, train: Tensor, size: Pres
 def adapting_rate(rate: float, first_loss: float, samples: int) -> float:
     """For a fitted model. Steps much larger than its error would erase what it knows, and only
     many samples could teach it that again."""
-    return rate * min(1.0, first_loss * max(1.0, samples / ADAPTING_SAMPLES)) ** 0.5
+    return rate * min(1.0, abs(first_loss) * max(1.0, samples / ADAPTING_SAMPLES)) ** 0.5
 
 
 def new_model(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset, Split
 from mno_ext.data.subsets import random_part
-from mno_ext.models import OperatorModel, TaskStatistics, measure_tasks
+from mno_ext.models import OperatorModel, Surrogate, TaskStatistics, measure_tasks
 from mno_ext.models.datasets import output_chunks
 from mno_ext.models.statistics import HELD_OUT_TASKS
 from mno_ext.training.calibration import set_bands
@@ -19,14 +19,16 @@ TIMED_SAMPLES, CALIBRATION_FACTOR = 32, 2.5
 
 
 def finish(
-    model: OperatorModel, data: Dataset, split: Split, held: Tensor | None, options: Options
-) -> OperatorModel:
+    model: Surrogate, data: Dataset, split: Split, held: Tensor | None, options: Options
+) -> Surrogate:
     """`held` are the samples that were set aside for the bands."""
     bounds = options.bounds
     if bounds is not None and bounds.output is not None:  # so far it held on each step's batch
+        assert isinstance(model, OperatorModel)
         for chunk in data.chunks(data.counted_samples()):
             bounds.project(model, chunk.alpha, chunk.u, chunk.columns("x"))
     if options.density is not None:
+        assert isinstance(model, OperatorModel)
         model = model.pruned(options.density)
     model.statistics = _statistics(model, data, split) or model.statistics  # one task has none
     if held is not None and options.coverage is not None:
@@ -34,7 +36,7 @@ def finish(
     return model
 
 
-def _statistics(model: OperatorModel, data: Dataset, split: Split) -> TaskStatistics | None:
+def _statistics(model: Surrogate, data: Dataset, split: Split) -> TaskStatistics | None:
     try:
         return measure_tasks(model, data, split)
     except (RuntimeError, TypeError) as error:  # a user's module may not run as a float64 copy
@@ -42,9 +44,7 @@ def _statistics(model: OperatorModel, data: Dataset, split: Split) -> TaskStatis
         return None
 
 
-def seconds_to_finish(
-    model: OperatorModel, data: Dataset, split: Split, held: Tensor | None
-) -> float:
+def seconds_to_finish(model: Surrogate, data: Dataset, split: Split, held: Tensor | None) -> float:
     """An estimate, from doing a little of the work."""
     start = time.perf_counter()
     _statistics(model, data, replace(split, validation=split.validation[:1]))

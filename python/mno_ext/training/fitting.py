@@ -1,51 +1,57 @@
 """`fit`: from a dataset to a trained model (Def. 2.6)."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from mno_ext.data import Dataset, Split, split_data
-from mno_ext.data.stream import needs_streaming
-from mno_ext.models import ConvBranch, OperatorModel
-from mno_ext.models.datasets import check_compatible
-from mno_ext.models.records import fingerprint
-from mno_ext.training import defaults, seen, start
+from mno_ext.data import Dataset
+from mno_ext.models import Surrogate
+from mno_ext.training import defaults
 from mno_ext.training.budget import Budget
-from mno_ext.training.calibration import reserve
-from mno_ext.training.checkpoint import Checkpoints, State, describe_data
-from mno_ext.training.constraints import Constraints
-from mno_ext.training.finish import finish, seconds_to_finish
+from mno_ext.training.checkpoint import Checkpoints
+from mno_ext.training.constraints import Projection
 from mno_ext.training.history import History
-from mno_ext.training.loop import Trainer
-from mno_ext.training.objective import Objective
+from mno_ext.training.loop import Callback
+from mno_ext.training.loss import Loss
 from mno_ext.training.options import Options
-from mno_ext.training.physics import PhysicsLoss
-from mno_ext.training.processes import Processes, join_processes, local_device
-from mno_ext.training.scaling import scale_model
-from mno_ext.training.soap import Soap
-
-_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+from mno_ext.training.physics import Physics
+from mno_ext.training.processes import join_processes, local_device
+from mno_ext.training.run import Run
 
 
-def fit(data: Dataset, model: str | OperatorModel = "separable", **options: Any) -> OperatorModel:
+def fit(
+    data: Dataset,
+    model: str | Surrogate = "separable",
+    *,
+    seconds: float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    learning_rate: float | None = None,
+    bounds: Projection | None = None,
+    density: float | None = None,
+    physics: Physics | Sequence[Physics] | None = None,
+    coverage: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    distributed: bool = False,
+    progress: bool = True,
+    loss: Loss | None = None,
+    callback: Callback | None = None,
+    **architecture: Any,
+) -> Surrogate:
     """Train a model on `data`, and return it with the weights that did best on validation.
 
     Args:
         data: Samples in physical units. The model takes and returns the same units.
-        model: "separable", "mno", "deeponet" or "mionet", or a model to train in place. One that
-            was fitted before keeps its scaling, and is adapted to `data`.
-
-    Keyword Args:
+        model: "separable", "mno", "deeponet" or "mionet", or a `Surrogate` to train in place. One
+            that was fitted before keeps its scaling, and is adapted to `data`.
         seconds: The time for the whole call; 60 if `steps` is not given either.
         steps: The number of steps. On the CPU, the same seed and threads give the same bits.
-        seed: Decides the split, the first weights and the batches; 0 by default.
+        seed: Decides the split, the first weights and the batches.
         device: Where the model and the data are kept; by default where the model is.
         learning_rate: The peak rate, in place of the default.
         bounds: A `theory.Bounds` that the model stays inside; an output bound holds on `data`.
@@ -55,21 +61,46 @@ def fit(data: Dataset, model: str | OperatorModel = "separable", **options: Any)
         checkpoint: A file that keeps the run's state, also when Ctrl-C or SIGTERM stops it.
         resume: Continue from `checkpoint` if it exists.
         distributed: Train with the other processes of torchrun, which must make the same call.
-        progress: Whether to show the split and a progress bar on stderr; True by default.
-        **others: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
+        progress: Whether to show the split and a progress bar on stderr.
+        loss: `loss(predicted, target)` gives the number to minimise, in place of the mean squared
+            error. Both are (B, J) or (B, J, C), in physical units, and zero at masked points.
+        callback: `callback(model, record)` runs after each validation; a true result stops the run.
+        **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
 
     Raises:
         DivergenceError: If the loss blows up.
         Interrupted: If a signal stops a run that has a checkpoint.
     """
-    return fit_with_history(data, model, **options)[0]
+    return _fit(**locals())[0]
 
 
 def fit_with_history(
-    data: Dataset, model: str | OperatorModel = "separable", **options: Any
-) -> tuple[OperatorModel, History]:
+    data: Dataset,
+    model: str | Surrogate = "separable",
+    *,
+    seconds: float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    learning_rate: float | None = None,
+    bounds: Projection | None = None,
+    density: float | None = None,
+    physics: Physics | Sequence[Physics] | None = None,
+    coverage: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    distributed: bool = False,
+    progress: bool = True,
+    loss: Loss | None = None,
+    callback: Callback | None = None,
+    **architecture: Any,
+) -> tuple[Surrogate, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""
-    given = Options.of(options)
+    return _fit(**locals())
+
+
+def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surrogate, History]:
+    given = Options(**options)
     unlimited = given.seconds is None and given.steps is None
     budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
     given.check(data, model)
@@ -87,206 +118,4 @@ def fit_with_history(
         checkpoints = Checkpoints(path, given.resume, processes)
         if unlimited and (saved := checkpoints.saved):
             budget.seconds, budget.steps = saved["settings"]["seconds"], saved["settings"]["steps"]
-        return _Run(data, model, given, budget, device, processes, checkpoints).complete()
-
-
-class _Run:
-    """A resumed run, and each of several processes, repeats these choices and gets the same."""
-
-    def __init__(
-        self,
-        data: Dataset,
-        model: str | OperatorModel,
-        options: Options,
-        budget: Budget,
-        device: torch.device,
-        processes: Processes,
-        checkpoints: Checkpoints,
-    ) -> None:
-        self.data, self.options, self.budget, self.device = data, options, budget, device
-        self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
-        self.split, self.held = _split(data, model, options)
-        cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
-        size = defaults.choose_size(self.split.train, budget, cores)
-        torch.default_generator.manual_seed(options.seed)
-        self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
-        if isinstance(model, str):
-            convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
-            model = defaults.new_model(
-                model, data, self.split.train, options.architecture, size, convolutions
-            )
-        self.model = model
-        self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
-        if self.origin is not None:
-            self.recipe = replace(self.recipe, weight_decay=0.0)
-        if options.learning_rate is not None:
-            self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
-        self.samples = processes.shard(self.split.train, data.task_ids())
-        if checkpoints.path is not None or processes.size > 1:
-            settings = self._settings()
-            checkpoints.identify(
-                describe_data(data), settings.pop("architecture") | settings, cores
-            )
-
-    def complete(self) -> tuple[OperatorModel, History]:
-        options, processes, saved = self.options, self.processes, self.checkpoints.saved
-        trainer = self._trainer()
-        reserve = 0.0
-        if self.budget.seconds is not None:
-            reserve = seconds_to_finish(self.model, self.data, self.split, self.held)
-            reserve = min(reserve, self.budget.seconds / 2)
-        if saved:
-            trainer.load_state_dict(saved)
-        elif self.origin is not None:
-            trainer.offer_start()
-        rate = self.recipe.learning_rate
-        if self.origin is not None and options.learning_rate is None:
-            rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
-        if speaks := options.progress and processes.rank == 0:
-            print(f"Validating on {self.split.description}.", file=sys.stderr)
-            if options.resume:
-                found = (
-                    f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
-                )
-                print(f"{found}.", file=sys.stderr)
-        done = min(1.0, trainer.at.share)
-        bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
-        self.model.bands = None
-        with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
-            trainer.run(rate, reserve, self.checkpoints, bar)
-        processes.align(trainer.optimiser.parameters)
-        model = finish(self.model, self.data, self.split, self.held, options)
-        settings = self._settings() | {
-            "learning_rate": rate,
-            "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
-            "device": str(self.device),
-            "threads": torch.get_num_threads(),
-            "batch": asdict(trainer.train.shape),
-        }
-        return model, History(settings, self.split, trainer.records)
-
-    def _trainer(self) -> Trainer:
-        model, data, split, processes = self.model, self.data, self.split, self.processes
-        options, recipe = self.options, self.recipe
-        constraints = Constraints(model, options.bounds, options.density)
-        seed = options.seed + (processes.rank << 32)
-        unlabelled, is_new = [each.data for each in options.equations], model.scaling is None
-        for each in unlabelled:
-            check_compatible(model, each)
-        scale_model(model, data, split.train, unlabelled)
-        model.remember_grids(data.alpha_shape, data.u_shape)
-        model.to(self.device).zero_grad()
-        if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
-            model.load_state_dict(saved["model"])
-        drawn = self._unlabelled_samples()
-        used = torch.cat([split.train, split.validation])
-        seen.remember(model, [(data, used), *zip(unlabelled, drawn, strict=True)])
-        terms = list(zip(options.equations, drawn, strict=True))
-        physics = PhysicsLoss(model, terms, seed) if terms else None
-
-        train = start.training_batches(model, data, self.samples, recipe.batch, seed)
-        validation = start.validation_batches(
-            model, data, split.validation, recipe.validation_batch, options.seed
-        )
-        if saved:  # other threads or processors would find other bases
-            named = saved["subspaces"]
-        else:
-            named = processes.lead(
-                lambda: start.find_subspaces(model, data, split.train, unlabelled)
-            )
-        self.checkpoints.header["subspaces"] = named
-        subspaces: dict[Tensor, Tensor] = {
-            model.get_parameter(name): basis.to(self.device).contiguous()
-            for name, basis in named.items()
-        }
-        if self.is_ours:
-            start.start_inside_subspaces(subspaces)
-        if is_new and model.clip is not None:
-            start.start_inside_clip(model, train)
-        if processes.rank:
-            torch.default_generator.manual_seed(seed + processes.rank)  # it reads only the low bits
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        optimiser = Soap(
-            [parameter for parameter in model.parameters() if parameter.requires_grad],
-            subspaces=subspaces,
-            betas=recipe.betas,
-            weight_decay=recipe.weight_decay,
-        )
-        objective = Objective(model, physics, processes.size * len(self.samples) / len(split.train))
-        return Trainer(objective, optimiser, constraints, train, validation, self.budget, processes)
-
-    def _unlabelled_samples(self) -> list[Tensor]:
-        """For each equation, those that are not held out: a residual teaches them as labels do."""
-        name = "u" if self.split.held_out == "inputs" else "alpha"
-        held = [(name, (self.data, self.split.validation))]
-        if self.held is not None:
-            held.append((seen.unit_of(self.model), (self.data, self.held)))
-        return [seen.outside(self.model, each.data, held) for each in self.options.equations]
-
-    def _settings(self) -> dict[str, Any]:
-        """All that a resumed run must share with its checkpoint, beside the data."""
-        model, options = self.model, self.options
-        equations = [
-            {
-                "residual": getattr(each.residual, "__name__", type(each.residual).__name__),
-                "weight": float(each.weight),
-                "data": describe_data(each.data),
-            }
-            for each in options.equations
-        ]
-        return {
-            "model": type(model).__name__,
-            "architecture": model.config,
-            "dtype": str(model._like().dtype).removeprefix("torch."),
-            "frozen": [n for n, p in model.named_parameters() if not p.requires_grad] or None,
-            "start": self.origin,
-            "seconds": self.budget.seconds,
-            "steps": self.budget.steps,
-            "seed": int(options.seed),
-            "learning_rate": float(self.recipe.learning_rate),
-            "weight_decay": self.recipe.weight_decay,
-            "betas": self.recipe.betas,
-            "bounds": None if options.bounds is None else repr(options.bounds),
-            "density": options.density and float(options.density),
-            "physics": equations or None,
-            "coverage": options.coverage and float(options.coverage),
-            "streamed": needs_streaming(self.data, self.split.train),
-            "processes": self.processes.size,
-        }
-
-
-def _split(
-    data: Dataset, model: str | OperatorModel, options: Options
-) -> tuple[Split, Tensor | None]:
-    """The split, and the samples that are set aside for the bands."""
-    split = split_data(data, options.seed)
-    if options.coverage is None:
-        return split, None
-    split, held = reserve(data, split, options.coverage, options.seed)
-    if isinstance(model, OperatorModel):
-        seen.refuse_seen(model, data, held)
-    return split, held
-
-
-def _origin(model: str | OperatorModel, saved: State | None) -> str | None:
-    """The fingerprint of the fitted model that the run starts from, if it does."""
-    if isinstance(model, str) or model.scaling is None:
-        return None
-    weights, left = model.state_dict(), saved["best"] if saved else {}
-    same = weights.keys() == left.keys() and all(left[k].equal(weights[k].cpu()) for k in left)
-    # An interrupted call leaves its model with the best weights, and may be repeated on it.
-    return saved["settings"]["start"] if saved and same else fingerprint(model)
-
-
-@contextmanager
-def _dropout(model: OperatorModel, share: float) -> Iterator[None]:
-    """Dropout in the convolutional branches that have none, for the length of the block."""
-    branches = [m for m in model.modules() if isinstance(m, ConvBranch) and not m.dropout]
-    for branch in branches:
-        branch.dropout = share
-    try:
-        yield
-    finally:
-        for branch in branches:
-            branch.dropout = 0.0
+        return Run(data, model, given, budget, device, processes, checkpoints).complete()

@@ -14,7 +14,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Record:
-    """One validation. Losses are mean squared errors in standardized units."""
+    """One validation. Losses are mean squared errors in standardized units, or else a user's loss
+    over its value for predicting the mean."""
 
     step: int
     seconds: float

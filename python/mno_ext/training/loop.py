@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from tqdm import tqdm
 from mno_ext.data import Samples
 from mno_ext.data.batches import Batches
 from mno_ext.data.stream import StreamedBatches
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints, Interrupted, State
 from mno_ext.training.constraints import Constraints
@@ -32,15 +32,17 @@ STEPS_BETWEEN_AVERAGES = 4
 # Predicting the mean has a loss of 1. A run that ends this many times worse has diverged.
 DIVERGED_LOSS = 10.0
 
+# Sees the model and the record of each validation. A true result stops the run.
+Callback = Callable[[Surrogate, Record], Any]
+
 
 class DivergenceError(RuntimeError):
     """Training blew up, so there is no model."""
 
 
 @torch.no_grad()
-def validation_loss(model: OperatorModel, batches: Batches) -> float:
+def validation_loss(model: Surrogate, batches: Batches) -> float:
     """The mean over samples of each sample's mean squared error."""
-    model.eval()
     losses = []
     for alpha, u, x, y, mask in batches.sweep():
         errors = (model(alpha, u, x, standardized=True) - y).double().square()
@@ -108,8 +110,10 @@ class Trainer:
         validation: Batches,
         budget: Budget,
         processes: Processes,
+        callback: Callback | None,
     ) -> None:
-        self.model, self.physics = objective.model, objective.physics
+        self.model, self.loss, self.physics = objective.model, objective.loss, objective.physics
+        self.callback, self.is_stopped = callback, False
         self.objective = processes.wrap(objective)
         self.optimiser, self.constraints = optimiser, constraints
         self.train, self.validation, self.budget, self.processes = (
@@ -134,6 +138,7 @@ class Trainer:
         self.model.zero_grad()
         eligible = self.constraints.met and self.constraints.bounds is None
         self.records.append(Record(0, self.budget.elapsed(), loss, self.at.first_loss, eligible))
+        self._call_back()
 
     def run(self, rate: float, reserve: float, checkpoints: Checkpoints, bar: tqdm) -> None:
         """Train until `reserve` seconds are left. However that ends, the best weights are kept."""
@@ -142,7 +147,7 @@ class Trainer:
         try:
             with checkpoints.catching_signals():
                 self.model.train()
-                while at.share < 1:
+                while at.share < 1 and not self.is_stopped:
                     batch = self.train.draw()
                     self.total += self._backward(batch)
                     self.constraints.mask_gradient()
@@ -158,7 +163,8 @@ class Trainer:
                     bar.update(min(at.share, 1.0) - bar.n)
                     if at.validation_is_due():
                         bar.set_postfix_str(self._validate(batch), False)
-                    if checkpoints.path is not None and (signal or due or at.share >= 1):
+                    due = due or at.share >= 1 or self.is_stopped
+                    if checkpoints.path is not None and (signal or due):
                         checkpoints.write(self.state_dict(), needed=bool(signal))
                         if signal:
                             raise Interrupted(int(signal), at.step, checkpoints.path)
@@ -172,7 +178,20 @@ class Trainer:
         return data_loss
 
     def _validation_loss(self) -> float:
+        self.model.eval()
+        if self.loss is not None:
+            return self.processes.mean(self.loss.on_validation(self.validation.sweep()))[0]
         return self.processes.mean(validation_loss(self.model, self.validation))[0]
+
+    def _call_back(self) -> None:
+        """The model holds the weights of the last record. The callback's draws change no step."""
+        if self.callback is None:
+            return
+        record, device = self.records[-1], self.validation.device
+        self.model.eval()
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            (stops,) = self.processes.largest(bool(self.callback(self.model, record)))
+        self.is_stopped = bool(stops) and record.eligible
 
     def _validate(self, batch: Samples) -> str:
         at = self.at
@@ -188,6 +207,7 @@ class Trainer:
             if record.eligible and held_out <= min(earlier, default=math.inf):
                 self.best_weights = _weights(self.model)
             self.records.append(record)
+            self._call_back()
         at.validated_step, at.validated_share = at.step, at.share
         self.total.zero_()
         self.average = _Average(self.optimiser.parameters)
@@ -238,7 +258,7 @@ class Trainer:
             torch.cuda.set_rng_state(own["cuda_generator"], device)
 
 
-def _weights(model: OperatorModel) -> dict[str, Tensor]:
+def _weights(model: Surrogate) -> dict[str, Tensor]:
     return copy.deepcopy(model.state_dict())
 
 

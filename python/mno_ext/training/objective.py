@@ -3,21 +3,31 @@
 from torch import Tensor, nn
 
 from mno_ext.data import Samples
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
+from mno_ext.training.loss import RelativeLoss
 from mno_ext.training.physics import PhysicsLoss
 
 
 class Objective(nn.Module):
     """`weight` is this process's number of samples over the mean number."""
 
-    def __init__(self, model: OperatorModel, physics: PhysicsLoss | None, weight: float) -> None:
+    def __init__(
+        self,
+        model: Surrogate,
+        loss: RelativeLoss | None,
+        physics: PhysicsLoss | None,
+        weight: float,
+    ) -> None:
         super().__init__()
-        self.model, self.physics, self.weight = model, physics, weight
+        self.model, self.loss, self.physics, self.weight = model, loss, physics, weight
 
     def forward(self, batch: Samples) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and the data's part of it for the record."""
-        alpha, u, x, y, mask = batch
-        loss = self.model(alpha, u, x, target=y, mask=mask, standardized=True)
+        if self.loss is None:
+            alpha, u, x, y, mask = batch
+            loss = self.model(alpha, u, x, target=y, mask=mask, standardized=True)
+        else:
+            loss = self.loss(batch)
         if self.weight != 1:
             loss = loss * self.weight
         return loss if self.physics is None else loss + self.physics(), loss.detach()

@@ -3,15 +3,17 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from mno_ext.data import Dataset
-from mno_ext.models import MODELS, OperatorModel
+from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.models.datasets import check_compatible
 from mno_ext.training.constraints import Projection
+from mno_ext.training.loop import Callback
+from mno_ext.training.loss import Loss
 from mno_ext.training.physics import Physics
 
 
@@ -19,33 +21,29 @@ from mno_ext.training.physics import Physics
 class Options:
     """`fit` documents these. `architecture` holds the keywords that it does not know."""
 
-    seconds: float | None = None
-    steps: int | None = None
-    seed: int = 0
-    device: str | torch.device | None = None
-    learning_rate: float | None = None
-    bounds: Projection | None = None
-    density: float | None = None
-    physics: Physics | Sequence[Physics] | None = None
-    coverage: float | None = None
-    checkpoint: str | os.PathLike[str] | None = None
-    resume: bool = False
-    distributed: bool = False
-    progress: bool = True
-    architecture: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Options":
-        names = keywords.keys() & {each.name for each in fields(cls)} - {"architecture"}
-        others = {name: value for name, value in keywords.items() if name not in names}
-        return cls(**{name: keywords[name] for name in names}, architecture=others)
+    seconds: float | None
+    steps: int | None
+    seed: int
+    device: str | torch.device | None
+    learning_rate: float | None
+    bounds: Projection | None
+    density: float | None
+    physics: Physics | Sequence[Physics] | None
+    coverage: float | None
+    checkpoint: str | os.PathLike[str] | None
+    resume: bool
+    distributed: bool
+    progress: bool
+    loss: Loss | None
+    callback: Callback | None
+    architecture: dict[str, Any]
 
     @property
     def equations(self) -> list[Physics]:
         given = [] if self.physics is None else self.physics
         return list(given) if isinstance(given, Sequence) else [given]
 
-    def check(self, data: Dataset, model: str | OperatorModel) -> None:
+    def check(self, data: Dataset, model: str | Surrogate) -> None:
         if not isinstance(data, Dataset):
             raise TypeError(f"data must be a Dataset, as from load_data; got {type(data).__name__}")
         if data.y is None:
@@ -60,13 +58,32 @@ class Options:
             raise ValueError("resume needs a checkpoint, the file to continue from")
         if not all(isinstance(equation, Physics) for equation in self.equations):
             raise TypeError("physics must be a Physics(residual, data), or a list of them")
-        if not isinstance(model, OperatorModel):
+        for name, form in (("loss", "(predicted, target)"), ("callback", "(model, record)")):
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise TypeError(f"{name} must be a function of {form}, got {given!r}")
+        if not isinstance(model, Surrogate):
             if model not in MODELS:
                 raise ValueError(
-                    f"model must be one of {', '.join(MODELS)} or a model, got {model!r}"
+                    f"model must be one of {', '.join(MODELS)} or a Surrogate, got {model!r}"
                 )
         elif self.architecture:
             names = ", ".join(self.architecture)
             raise ValueError(f"{names}: give this to the model's class, not to fit")
         else:
             check_compatible(model, data)
+            self._check_trainable(model)
+
+    def _check_trainable(self, model: Surrogate) -> None:
+        kind = type(model).__name__
+        for name in ("density", "bounds"):
+            if getattr(self, name) is not None and not isinstance(model, OperatorModel):
+                raise ValueError(
+                    f"{name} is for the models made of theta, branches and a trunk, and {kind} "
+                    "is none of them"
+                )
+        dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
+        if not dtypes:
+            raise ValueError(f"this {kind} has no parameters to train")
+        if len(dtypes) > 1 or any(dtype.is_complex for dtype in dtypes):
+            found = " and ".join(sorted(map(str, dtypes)))
+            raise ValueError(f"the parameters of {kind} must be real and of one dtype, got {found}")

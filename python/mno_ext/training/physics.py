@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.training.processes import Processes
 
 # Samples and points in a step. The trunk is differentiated once for each distinct point.
@@ -52,7 +52,7 @@ class PhysicsLoss:
     """
 
     def __init__(
-        self, model: OperatorModel, terms: Sequence[tuple[Physics, Tensor]], seed: int
+        self, model: Surrogate, terms: Sequence[tuple[Physics, Tensor]], seed: int
     ) -> None:
         """Each term comes with the samples of its data that may be drawn."""
         self.model, self.terms, self.rng = model, terms, np.random.default_rng([seed, 1])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, inputs_only, random_part
-from mno_ext.models import MLP, Affine, OperatorModel, Scaling, choose_knees, warp
+from mno_ext.models import MLP, Affine, Scaling, Surrogate, choose_knees, warp
 from mno_ext.schema import INPUTS
 from mno_ext.training.inputs import Piece, explained, pieces
 from mno_ext.training.structure import coordinate_knees
@@ -175,11 +175,12 @@ def _check_clip(clip: float, y: Affine) -> None:
 
 
 def scale_model(
-    model: OperatorModel, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
+    model: Surrogate, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
 ) -> None:
     """Give `model` a scaling, or widen the training ranges of the one that it has."""
     # An affine branch is there because y is affine in u, which a warp would undo.
-    is_affine = isinstance(model.u_branch, MLP) and len(model.u_branch.layers) == 1
+    branch = getattr(model, "u_branch", None)
+    is_affine = isinstance(branch, MLP) and len(branch.layers) == 1
     fitted = fit_scaling(data, samples, unlabelled, model.periodic or (), warps_u=not is_affine)
     if model.clip is not None:
         _check_clip(model.clip, fitted.y)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, inputs_only, random_part
-from mno_ext.models import OperatorModel, Seen
+from mno_ext.models import Seen, Surrogate
+from mno_ext.models.wrapper import with_members
 
 # A model remembers this many at most, which adds 64 kB to its file.
 MAX_SEEN = 1 << 13
@@ -19,12 +20,12 @@ LARGE_OFFSET = 1e3
 Source = tuple[Dataset, Tensor]
 
 
-def unit_of(model: OperatorModel) -> str:
+def unit_of(model: Surrogate) -> str:
     """The array whose rows must be new in calibration."""
     return "u" if model.alpha_dim is None else "alpha"
 
 
-def row_keys(model: OperatorModel, name: str, data: Dataset, samples: Tensor) -> Tensor:
+def row_keys(model: Surrogate, name: str, data: Dataset, samples: Tensor) -> Tensor:
     """A 48-bit digest of each sample's alpha or u, the same for a float32 copy of the data."""
     offset = torch.zeros(1, dtype=torch.float64)
     if model.scaling is not None:
@@ -45,12 +46,12 @@ def _distinct(name: str, data: Dataset, samples: Tensor) -> tuple[Tensor, Tensor
     return distinct.scatter_reduce(0, places, samples, "amin", include_self=False), places
 
 
-def _has_key(model: OperatorModel, name: str, source: Source, keys: Tensor) -> Tensor:
+def _has_key(model: Surrogate, name: str, source: Source, keys: Tensor) -> Tensor:
     firsts, places = _distinct(name, *source)
     return torch.isin(row_keys(model, name, source[0], firsts), keys)[places]
 
 
-def outside(model: OperatorModel, data: Dataset, held: Sequence[tuple[str, Source]]) -> Tensor:
+def outside(model: Surrogate, data: Dataset, held: Sequence[tuple[str, Source]]) -> Tensor:
     """The samples of `data` that share no named array's row with the `held` samples."""
     samples = torch.arange(len(data))
     for name, (other, theirs) in held:
@@ -64,7 +65,7 @@ def outside(model: OperatorModel, data: Dataset, held: Sequence[tuple[str, Sourc
     return samples
 
 
-def remember(model: OperatorModel, sources: Sequence[Source]) -> None:
+def remember(model: Surrogate, sources: Sequence[Source]) -> None:
     """Add these samples to `model.seen`, or a random part of them if they are many."""
     name, keys = unit_of(model), [] if model.seen is None else [model.seen.keys]
     for data, samples in sources:
@@ -73,9 +74,12 @@ def remember(model: OperatorModel, sources: Sequence[Source]) -> None:
     model.seen = Seen(torch.cat(keys).unique()[:MAX_SEEN].clone())
 
 
-def refuse_seen(model: OperatorModel, data: Dataset, samples: Tensor) -> None:
+def refuse_seen(model: Surrogate, data: Dataset, samples: Tensor) -> None:
     name = unit_of(model)
-    if model.seen is not None and _has_key(model, name, (data, samples), model.seen.keys).any():
+    if any(  # a key depends on the scaling, and each member has its own
+        each.seen is not None and _has_key(each, name, (data, samples), each.seen.keys).any()
+        for each in with_members(model)
+    ):
         units = "tasks" if name == "alpha" else "inputs"
         raise ValueError(
             f"some of these {units} were used to train or validate the model, which would make "

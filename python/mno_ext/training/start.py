@@ -10,36 +10,38 @@ from mno_ext.data import Dataset
 from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import bounded_part, inputs_only
-from mno_ext.models import MLP, OperatorModel
+from mno_ext.models import MLP, Affine, OperatorModel, Surrogate
 from mno_ext.models.scaling import warp
+from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
 from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
 
 
-def _standardize(model: OperatorModel, name: str, values: Tensor) -> Tensor:
+def _standardize(affine: Affine, values: Tensor) -> Tensor:
     """`Affine.standardize`, but in place: this pass is most of the set-up."""
-    affine = getattr(model.scaling, name)
     values = values.to(affine.table.device, torch.float64, copy=True)
     return warp(values, affine.knee).sub_(affine.shift).div_(affine.scale)
 
 
 def _batches(
-    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+    model: Surrogate, data: Dataset, samples: Tensor, shape: BatchShape, seed: int, y: Affine | None
 ) -> Batches:
+    """`y` takes the place of the model's scaling of the targets."""
+
+    def standardize(name: str, values: Tensor) -> Tensor:
+        return _standardize(y if y and name == "y" else getattr(model.scaling, name), values)
+
     like = model._like()
     return Batches(
-        *(data, samples, shape, lambda name, values: _standardize(model, name, values)),
-        seed=seed,
-        device=like.device,
-        dtype=like.dtype,
+        data, samples, shape, standardize, seed=seed, device=like.device, dtype=like.dtype
     )
 
 
 def training_batches(
-    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+    model: Surrogate, data: Dataset, samples: Tensor, shape: BatchShape, seed: int, y: Affine | None
 ) -> Batches | StreamedBatches:
     def stage(data: Dataset, samples: Tensor, seed: int) -> Batches:
-        return _batches(model, data, samples, shape, seed)
+        return _batches(model, data, samples, shape, seed, y)
 
     if needs_streaming(data, samples):
         return StreamedBatches(data, samples, shape, stage, seed)
@@ -47,16 +49,28 @@ def training_batches(
 
 
 def validation_batches(
-    model: OperatorModel, data: Dataset, samples: Tensor, shape: BatchShape, seed: int
+    model: Surrogate, data: Dataset, samples: Tensor, shape: BatchShape, seed: int, y: Affine | None
 ) -> Batches:
     stride = math.ceil(len(samples) / defaults.VALIDATION_SAMPLES)
-    return _batches(model, data, bounded_part(data, samples[::stride]), shape, seed)
+    return _batches(model, data, bounded_part(data, samples[::stride]), shape, seed, y)
 
 
 def find_subspaces(
-    model: OperatorModel, data: Dataset, train: Tensor, unlabelled: Sequence[Dataset]
+    model: Surrogate, data: Dataset, train: Tensor, unlabelled: Sequence[Dataset]
 ) -> dict[str, Tensor]:
-    """`input_subspaces` on the CPU, by the name of each weight."""
+    """`input_subspaces` of the model or its members, on the CPU, by the name of each weight."""
+    found: dict[Tensor, Tensor] = {}
+    for each in with_members(model):
+        if isinstance(each, OperatorModel):
+            found |= _subspaces(each, data, train, unlabelled)
+    return {
+        name: found[weight].cpu() for name, weight in model.named_parameters() if weight in found
+    }
+
+
+def _subspaces(
+    model: OperatorModel, data: Dataset, train: Tensor, unlabelled: Sequence[Dataset]
+) -> dict[Tensor, Tensor]:
     sources = [(data, train), *((extra, torch.arange(len(extra))) for extra in unlabelled)]
     rows: dict[str, Tensor | None] = {}
     for name, other in (("alpha", "u"), ("u", "alpha")):
@@ -66,12 +80,10 @@ def find_subspaces(
             if (getattr(model, f"{other}_dim") or 0) > MAX_SUBSPACE_INPUTS:
                 setattr(view, other, None)
             for chunk in view.chunks(bounded_part(view, samples)):
-                pieces.append(_standardize(model, name, chunk.columns(name)).to(model._like()))
+                values = _standardize(getattr(model.scaling, name), chunk.columns(name))
+                pieces.append(values.to(model._like()))
         rows[name] = torch.cat(pieces) if pieces else None
-    found = input_subspaces(model, rows["alpha"], rows["u"])
-    return {
-        name: found[weight].cpu() for name, weight in model.named_parameters() if weight in found
-    }
+    return input_subspaces(model, rows["alpha"], rows["u"])
 
 
 @torch.no_grad()

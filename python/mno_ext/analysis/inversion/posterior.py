@@ -2,19 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.inversion.prior import Prior, as_tensor, check_bounds, choose_prior
+from mno_ext.analysis.inversion.limits import as_tensor, check_noise, given_limits
+from mno_ext.analysis.inversion.prior import Prior, choose_prior
 from mno_ext.analysis.inversion.search import STEP_LENGTHS, Mode, Search
 from mno_ext.analysis.prediction import predict
 from mno_ext.data import Dataset
-from mno_ext.models import OperatorModel, TaskStatistics
-from mno_ext.models.datasets import check_compatible
+from mno_ext.models import OperatorModel, Surrogate, TaskStatistics
+from mno_ext.models.datasets import check_compatible, check_grids
 from mno_ext.models.hyperparameters import count
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
@@ -46,6 +47,8 @@ class Inversion:
     alternatives: Tensor  # (n, m), other tasks that fit about as well; the intervals span them
     fitted: Tensor  # the model's readings for `alpha`, shaped like the observed ones
     misfit: float  # the RMS residual over that expected of noise and model error; about 1
+    names: list[str]  # of the m values
+    units: list[str | None]
 
     def to_dict(self) -> dict[str, Any]:
         shown = {name: value for name, value in vars(self).items() if name != "fitted"}
@@ -54,7 +57,7 @@ class Inversion:
 
 @torch.no_grad()
 def invert(
-    model: OperatorModel,
+    model: Surrogate,
     u: Any,
     x: Any,
     observed: Any,
@@ -66,6 +69,7 @@ def invert(
     coverage: float = 0.9,
     starts: int = STARTS,
     seed: int = 0,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Inversion:
     """Find the task alpha that I experiments share, with intervals.
 
@@ -73,14 +77,16 @@ def invert(
         u: The inputs (I, q), or None if the model has none.
         x: The points of the readings, (J, d) or (I, J, d).
         observed: The readings, (I, J) or (I, J, C).
-        noise: Their standard deviation: one number, one per channel, or one per reading.
+        noise: Their standard deviation: one number, one per channel, or one per reading. The
+            channels' may be given by name.
         mask: Boolean (I, J), the readings that exist.
         prior: Example tasks (T, m), or a tuple (mean, spread), where the spread is standard
             deviations or a covariance (m, m). By default, the training tasks.
-        bounds: (low, high), each one number or (m,); equal ones fix a value. By default, the
-            range of the training tasks.
+        bounds: (low, high), each one number, (m,) or numbers by name; equal ones fix a value. One
+            that is left out is that of the training tasks.
         coverage: The probability of each interval.
         starts, seed: The number of starting points, and what decides them.
+        fixed: Values that are known, by name. A quantity with labels must be among them.
     """
     if model.alpha_dim is None:
         raise ValueError("this model has no alpha to recover")
@@ -89,8 +95,8 @@ def invert(
     starts, seed = count("starts", starts), count("seed", seed, least=0)
     observed = as_tensor("observed", observed)
     u, x, y, mask = _experiments(model, u, x, observed, mask)
-    variance = _noise(noise, observed.shape, model.channels).view(y.shape).square()
-    limits = None if bounds is None else check_bounds(bounds, model.alpha_dim)
+    variance = check_noise(noise, observed.shape, model.schema).view(y.shape).square()
+    limits = given_limits(bounds, fixed, model.schema)
     copy = frozen(model)
     assert copy.scaling is not None and copy.scaling.alpha is not None
     affine = copy.scaling.alpha
@@ -114,16 +120,17 @@ def invert(
     spread, reach = _variance(covariances[0], belief).sqrt(), torch.stack(reaches)
     # The training range is no certainty about a new task, so only given bounds cut the intervals,
     # and they also span where the readings would take alpha without that range.
-    pulled = centres + (limits is None) * torch.stack([mode.pull for mode in modes]) @ belief.basis
+    pulls = torch.stack([mode.pull for mode in modes]) @ belief.basis
+    pulled = centres + limits.isnan().any(0) * pulls
     lowest, highest = centres.minimum(pulled) - reach, centres.maximum(pulled) + reach
     edges = torch.stack([lowest.amin(0), highest.amax(0)])
     tasks, edges = affine.restore(centres), affine.restore(edges)
-    if limits is not None:
-        tasks, edges = tasks.clamp(*limits), edges.clamp(*limits)
+    cuts = limits.where(~limits.isnan(), limits.new_tensor([[-math.inf], [math.inf]]))
+    tasks, edges = tasks.clamp(*cuts), edges.clamp(*cuts)
     shares, directions = torch.linalg.eigh(covariances[0])
     unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
     readings = int(mask.sum()) * y.shape[-1]
-    _warn_of_misfit(modes[0], belief, centres[0], spread, readings)
+    _warn_of_misfit(modes[0], belief, centres[0], spread, readings, model.schema.titles("alpha"))
     fitted = predict(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
     return Inversion(
         alpha=tasks[0],
@@ -135,11 +142,13 @@ def invert(
         alternatives=tasks[1:],
         fitted=fitted.view(observed.shape),
         misfit=math.sqrt(modes[0].chi_squared / readings),
+        names=model.schema.columns("alpha"),
+        units=model.schema.units("alpha"),
     )
 
 
 def invert_tasks(
-    model: OperatorModel, data: Dataset, noise: Any, **options: Any
+    model: Surrogate, data: Dataset, noise: Any, **options: Any
 ) -> Iterator[Inversion]:
     """`invert` for each task of `data` in turn, with its y as the readings.
 
@@ -147,7 +156,7 @@ def invert_tasks(
     """
     if data.y is None:
         raise ValueError("array y is missing; it holds the readings")
-    model.check_grids(u_shape=data.u_shape)
+    check_grids(model, u=data.u_shape)
     samples, ids = data.counted_samples(), data.task_ids()
     if data.layout == "grouped":
         ids = torch.arange(len(data)) // data.sample_shape[1]
@@ -162,7 +171,7 @@ def invert_tasks(
 
 
 def _experiments(
-    model: OperatorModel, u: Any, x: Any, observed: Tensor, mask: Any
+    model: Surrogate, u: Any, x: Any, observed: Tensor, mask: Any
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
     """u, x, the readings (I, J, C) and their mask, checked as a dataset is."""
     axes = observed.ndim - bool(model.channels)
@@ -189,20 +198,8 @@ def _experiments(
     return u, x, torch.atleast_3d(y), mask.bool().expand(y.shape[:2])
 
 
-def _noise(noise: Any, shape: torch.Size, channels: int | None) -> Tensor:
-    noise = as_tensor("noise", noise)
-    if noise.shape not in ((), (channels or 1,), shape):
-        raise ValueError(
-            f"noise must be one number, one for each channel, or of the readings' shape "
-            f"{tuple(shape)}; got {tuple(noise.shape)}"
-        )
-    if not (noise.isfinite().all() and (noise >= 0).all()):
-        raise ValueError("noise is a standard deviation, so it must be finite and not negative")
-    return noise.expand(shape).contiguous()
-
-
-def _check_size(model: OperatorModel, readings: int, starts: int, rank: int) -> None:
-    features = model.factors[model.alpha_branch is None]
+def _check_size(model: Surrogate, readings: int, starts: int, rank: int) -> None:
+    features = model.factors[model.alpha_branch is None] if isinstance(model, OperatorModel) else 1
     size = max(features, rank + HELD_OUT_TASKS, starts * max(rank + 1, len(STEP_LENGTHS) + 1))
     if readings * size > MAX_VALUES:
         raise ValueError(
@@ -211,7 +208,7 @@ def _check_size(model: OperatorModel, readings: int, starts: int, rank: int) -> 
         )
 
 
-def _model_errors(model: OperatorModel) -> TaskStatistics | None:
+def _model_errors(model: Surrogate) -> TaskStatistics | None:
     """The statistics, if they describe these weights."""
     statistics = model.statistics
     if statistics is None or statistics.weights != fingerprint(model):
@@ -241,12 +238,14 @@ def _reach(
     return mode.covariance + drift, float(ndtri(level)) * variance.sqrt()
 
 
-def _warn_of_misfit(mode: Mode, prior: Prior, alpha: Tensor, spread: Tensor, readings: int) -> None:
+def _warn_of_misfit(
+    mode: Mode, prior: Prior, alpha: Tensor, spread: Tensor, readings: int, titles: list[str]
+) -> None:
     free = alpha + mode.pull @ prior.basis
     beyond = (free - free.clamp(prior.low, prior.high)).abs() > SIGNIFICANT * spread + 1e-6
     if beyond.any():
         _warn(
-            f"the readings pull alpha[{int(beyond.nonzero()[0])}] well beyond its bound; "
+            f"the readings pull {titles[int(beyond.nonzero()[0])]} well beyond its bound; "
             "the task may lie outside the bounds, which are by default the training range"
         )
     # The cube root of a chi-squared is nearly normal (Wilson and Hilferty).

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mno_ext.models import Affine, OperatorModel
+from mno_ext.analysis.inversion.limits import as_tensor, as_vector, check_limits
+from mno_ext.models import Affine, Surrogate
 from mno_ext.models.statistics import principal_axes
 
 # A prior that is not of low rank has a covariance of m x m values.
@@ -21,33 +22,6 @@ class Prior(NamedTuple):
     remainder: Tensor  # (m,), the spread of tasks that the basis leaves out
     low: Tensor  # (m,)
     high: Tensor  # (m,)
-
-
-def as_tensor(name: str, values: Any) -> Tensor:
-    try:
-        if torch.as_tensor(values).is_complex():
-            raise TypeError("it is complex")
-        return torch.as_tensor(values, dtype=torch.float64).detach().cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{name} must be an array of real numbers: {error}") from None
-
-
-def _vector(name: str, values: Any, m: int) -> Tensor:
-    vector = as_tensor(name, values)
-    if vector.shape not in ((), (m,)) or vector.isnan().any():
-        shape = tuple(vector.shape)
-        raise ValueError(f"{name} must be one number or {m}, and none NaN; got shape {shape}")
-    return vector.expand(m)
-
-
-def check_bounds(bounds: Any, m: int) -> tuple[Tensor, Tensor]:
-    if len(bounds) != 2:
-        raise ValueError(f"bounds must be (low, high), each one number or {m}")
-    low, high = _vector("the low bound", bounds[0], m), _vector("the high bound", bounds[1], m)
-    if (low > high).any():
-        at = int((low > high).nonzero()[0])
-        raise ValueError(f"bounds must be (low, high), but alpha[{at}] has {low[at]} > {high[at]}")
-    return low, high
 
 
 def _independent(spread: Tensor) -> Tensor:
@@ -72,14 +46,14 @@ def _given(prior: Any, affine: Affine, m: int) -> tuple[Tensor, Tensor]:
         return principal_axes(affine.standardize(tasks))
     if len(prior) != 2:
         raise ValueError("a prior given as a tuple must be (mean, spread)")
-    mean, spread = _vector("the prior's mean", prior[0], m), as_tensor("the spread", prior[1])
+    mean, spread = as_vector("the prior's mean", prior[0], m), as_tensor("the spread", prior[1])
     if not (mean.isfinite().all() and spread.isfinite().all()):
         raise ValueError("the prior's mean and spread must be finite")
     unit = affine.unit(mean)
     if spread.shape != (m, m):
         if (spread < 0).any():
             raise ValueError("the prior's standard deviations cannot be negative")
-        return affine.standardize(mean), _independent(_vector("the spread", spread, m) / unit)
+        return affine.standardize(mean), _independent(as_vector("the spread", spread, m) / unit)
     covariance = spread / unit / unit[:, None]
     variances, vectors = torch.linalg.eigh(covariance)
     rounding = 1e-5 * variances[-1]
@@ -89,19 +63,17 @@ def _given(prior: Any, affine: Affine, m: int) -> tuple[Tensor, Tensor]:
     return affine.standardize(mean), (vectors[:, kept] * variances[kept].sqrt()).T
 
 
-def choose_prior(
-    model: OperatorModel, affine: Affine, prior: Any, bounds: tuple[Tensor, Tensor] | None
-) -> Prior:
+def choose_prior(model: Surrogate, affine: Affine, prior: Any, limits: Tensor) -> Prior:
     """The user's prior and bounds where given, and otherwise those of the training tasks."""
     m, statistics = model.alpha_dim, model.statistics
     assert m is not None
     remainder = torch.zeros(m, dtype=torch.float64)
-    if bounds is None:
-        known = statistics or (None if model.scaling is None else affine)
-        bounds = (remainder - math.inf, remainder + math.inf)
-        if known is not None:
-            bounds = known.low.expand(m), known.high.expand(m)
-    low, high = map(affine.standardize, bounds)
+    bounds = torch.stack([remainder - math.inf, remainder + math.inf])
+    if (known := statistics or (None if model.scaling is None else affine)) is not None:
+        bounds = torch.stack([known.low.expand(m), known.high.expand(m)])
+    bounds = limits.where(~limits.isnan(), bounds)
+    check_limits(bounds[0], bounds[1], model.schema)
+    low, high = affine.standardize(bounds)
     if prior is not None:
         mean, basis = _given(prior, affine, m)
     elif statistics is not None:

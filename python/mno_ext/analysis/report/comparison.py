@@ -9,7 +9,7 @@ from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.data import Dataset, Split
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 from mno_ext.models.datasets import check_compatible
 
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
@@ -107,7 +107,7 @@ def scored_samples(data: Dataset, split: Split) -> Tensor:
     return held[torch.arange(count) * len(held) // count]
 
 
-def validate(model: OperatorModel, data: Dataset, split: Split) -> Evaluation:
+def validate(model: Surrogate, data: Dataset, split: Split) -> Evaluation:
     """The errors on `scored_samples`. It does not warn: they may well lie beyond the others."""
     if data.y is None:
         raise ValueError("array y is missing; a comparison needs it")
@@ -119,7 +119,7 @@ def validate(model: OperatorModel, data: Dataset, split: Split) -> Evaluation:
     return score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
 
 
-def compare(model: OperatorModel, data: Dataset, split: Split) -> Comparison:
+def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
     """Score a fitted model and the baselines on `split`, which is its `History.split`."""
     if model.scaling is None:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")

@@ -14,7 +14,7 @@ from mno_ext.analysis.evaluation import Evaluation, headline, percent
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.data import Dataset
-from mno_ext.models import OperatorModel
+from mno_ext.models import Surrogate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ PICTURED_CHANNELS, LISTED_TASKS, _LISTED_ALPHA = 4, 5, 6
 
 
 def write_report(
-    model: OperatorModel,
+    model: Surrogate,
     data: Dataset,
     history: "History",
     path: str | os.PathLike[str],
@@ -108,7 +108,7 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
     return {"figure": figure, "worst": worst}
 
 
-def _cases(model: OperatorModel, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:
+def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:
     from mno_ext.analysis.report import plots
 
     ranking = evaluation.errors.argsort(stable=True)  # undefined errors come last

@@ -1,9 +1,19 @@
-"""Coordinates along which a model repeats exactly."""
+"""How a trunk sees its coordinates: Fourier features, and axes along which it repeats."""
 
 import torch
 from torch import Tensor
 
 from .scaling import Affine, Float64Buffers
+
+
+def harmonics(count: int, x_dim: int) -> Tensor | None:
+    """The frequencies (count d, d) of sin and cos of pi j x_i, for j = 1..count."""
+    if not count:
+        return None
+    if torch.get_default_device().type == "meta":  # arithmetic there imports Dynamo
+        return torch.empty(count * x_dim, x_dim)
+    cycles = torch.arange(1, count + 1) / 2
+    return (torch.eye(x_dim)[:, None] * cycles[:, None]).flatten(0, 1)
 
 
 class Periodicity(Float64Buffers):

@@ -1,8 +1,8 @@
-"""The pipeline that all four models share: branches, coefficients, trunk, clip."""
+"""What the four models share: branches, coefficients, trunk, clip."""
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -10,18 +10,23 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import reference
-from . import calls, derivatives, hyperparameters, pipeline
+from . import calls, contracted, derivatives, hyperparameters, pipeline
+from .configuration import read_config
+from .encodings import Periodicity, harmonics
 from .networks import MLP, ConvBranch
 from .pattern import Pattern
-from .periodic import Periodicity
-from .records import Bands, Seen, TaskStatistics
-from .scaling import Scaling
+from .surrogate import Surrogate
+from .unfused import Unfused
+
+NETWORKS = ("alpha_branch", "u_branch", "trunk")
 
 Model = TypeVar("Model", bound="OperatorModel")
 
 
-class OperatorModel(nn.Module):
+class OperatorModel(pipeline.Factorized):
     """Clip(sum_pkl theta_pkl l_p(alpha) b_k(u) tau_l(x)), for some shape or pattern of theta.
+
+    The network of an absent alpha or u is the constant one, so its rank is always one.
 
     Args:
         alpha_dim, u_dim: the length m of a task and q of an input function, or None if absent.
@@ -44,17 +49,6 @@ class OperatorModel(nn.Module):
     default_ranks: ClassVar[tuple[int, ...]]
     rank_counts: ClassVar[tuple[int, ...]]  # how many entries `ranks` may have
 
-    theta: nn.Parameter | None
-    frequencies: Tensor | None
-    alpha_branch: nn.Module | None
-    u_branch: nn.Module | None
-    pattern: Pattern | None
-    scaling: Scaling | None
-    periodicity: Periodicity | None
-    statistics: TaskStatistics | None = None
-    bands: Bands | None = None
-    seen: Seen | None = None
-
     def __init__(
         self,
         alpha_dim: int | None,
@@ -76,32 +70,20 @@ class OperatorModel(nn.Module):
         u_branch: nn.Module | None = None,
         trunk: nn.Module | None = None,
     ) -> None:
-        super().__init__()
-        if alpha_dim is None and u_dim is None:
-            raise ValueError("alpha_dim and u_dim cannot both be None")
+        super().__init__(alpha_dim, u_dim, x_dim, channels, clip)
         if activation not in reference.ACTIVATIONS:
             raise ValueError(
                 f"activation must be one of {tuple(reference.ACTIVATIONS)}, got {activation!r}"
             )
-        if clip is not None and not 0 < clip < math.inf:
-            raise ValueError(f"clip must be a positive, finite number or None, got {clip!r}")
-        self.alpha_dim = (
-            None if alpha_dim is None else hyperparameters.count("alpha_dim", alpha_dim)
-        )
-        self.u_dim = None if u_dim is None else hyperparameters.count("u_dim", u_dim)
-        self.x_dim = hyperparameters.count("x_dim", x_dim)
         self.width = hyperparameters.per_network("width", width, least=(1, 1, 1))
         self.depth = hyperparameters.per_network("depth", depth, least=(0, 0, 1))
         self.alpha_shape, self.u_shape = (
             hyperparameters.grid("alpha_shape", alpha_shape),
             hyperparameters.grid("u_shape", u_shape),
         )
-        self.grids: dict[str, tuple[int, ...]] = {}
         self.periodic = hyperparameters.periods(periodic, self.x_dim)
         self.activation = activation
         self.fourier_features = hyperparameters.count("fourier_features", fourier_features, least=0)
-        self.clip = None if clip is None else float(clip)
-        self.channels = None if channels is None else hyperparameters.count("channels", channels)
         ranks = self.default_ranks if ranks is None else ranks
         entries = ranks if isinstance(ranks, Sequence) else [ranks]
         self.ranks = tuple(hyperparameters.count("each rank", rank) for rank in entries)
@@ -110,18 +92,27 @@ class OperatorModel(nn.Module):
                 f"{type(self).__name__} takes ranks like {self.default_ranks}, got {ranks!r}"
             )
 
-        # The sizes (P, H, N) of the three factors as the stages see them.
         self.factors = self._factors()
         alpha_inputs, u_inputs = self._branch_inputs()
         x_inputs = self.x_dim * (1 + 2 * self.fourier_features) + 2 * len(self.periodic or ())
         self.alpha_branch = self._network("alpha", alpha_branch, alpha_inputs, self.factors[0])
         self.u_branch = self._network("u", u_branch, u_inputs, self.factors[1])
         self.trunk = self._network("x", trunk, x_inputs, self.factors[2] * (self.channels or 1))
-        self.register_buffer("frequencies", self._harmonics())
+        self.register_buffer("frequencies", harmonics(self.fourier_features, self.x_dim))
         self._set_periodicity()
         self._set_theta(theta)
-        self.scaling = None
+        grids = {"alpha": self.alpha_shape, "u": self.u_shape}  # DeepONet-C's spans both inputs
+        grids = {k: g for k, g in grids.items() if g and math.prod(g) == self.schema.size(k)}
+        self.schema = hyperparameters.with_grids(self.schema, **grids)
         self._initialize(own_alpha=alpha_branch is not None, own_trunk=trunk is not None)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """The fast routes would skip a subclass's own `compute` or `forward`, so it loses them."""
+        super().__init_subclass__(**options)
+        if cls.compute is not OperatorModel.compute or cls.forward is not OperatorModel.forward:
+            for name in ("forward", "derivative", "response", "exportable"):
+                if getattr(cls, name) is getattr(OperatorModel, name):
+                    setattr(cls, name, getattr(Surrogate, name))
 
     # What tells the four models apart.
 
@@ -137,11 +128,6 @@ class OperatorModel(nn.Module):
 
     def _branch_inputs(self) -> tuple[int | None, int | None]:
         return self.alpha_dim, self.u_dim
-
-    def _branch_rows(
-        self, alpha: Tensor | None, u: Tensor | None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        return alpha, u
 
     def _start_tasks(self, bias: Tensor) -> None:
         """Offset l, so that the model begins as a working network for a single operator."""
@@ -167,14 +153,6 @@ class OperatorModel(nn.Module):
         if grid is not None:
             return ConvBranch(grid, outputs, width, depth, self.activation)
         return MLP(inputs, outputs, width, depth, self.activation)
-
-    def _harmonics(self) -> Tensor | None:
-        if not self.fourier_features:
-            return None
-        if torch.get_default_device().type == "meta":  # arithmetic there imports Dynamo
-            return torch.empty(self.fourier_features * self.x_dim, self.x_dim)
-        cycles = torch.arange(1, self.fourier_features + 1) / 2
-        return (torch.eye(self.x_dim)[:, None] * cycles[:, None]).flatten(0, 1)
 
     def _set_periodicity(self) -> None:
         self.periodicity = Periodicity(self.periodic, self.x_dim) if self.periodic else None
@@ -210,6 +188,21 @@ class OperatorModel(nn.Module):
             for parameter in self.trunk.layers[-1].parameters():
                 parameter *= min(min(1.0, clip) / math.sqrt(self.factors[2]), clip / 8)
 
+    def _make_sparse(self, indices: Tensor) -> None:
+        """Make room for the values of a theta that was pruned to these indices."""
+        if self.theta is not None:
+            self.theta = nn.Parameter(self.theta.new_empty(indices.shape[-1:]))
+            self.pattern = Pattern(indices.to(self.theta.device), self.factors, stored=True)
+
+    def _write_unstored(self, weights: Mapping[str, Tensor]) -> None:
+        """After construction on the meta device, make the buffers that `weights` will not fill."""
+        if self.pattern is not None:
+            stored = self.theta is not None
+            indices = weights["pattern.indices"] if stored else self._fixed_pattern()
+            assert indices is not None
+            self.pattern = Pattern(indices, self.factors, stored=stored)
+        self._set_periodicity()
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         # No state dict holds these buffers, and to_empty() leaves them unwritten.
         fresh: dict[str, nn.Module] = {}
@@ -232,36 +225,14 @@ class OperatorModel(nn.Module):
     @property
     def config(self) -> dict[str, Any]:
         """The constructor's arguments that fix the architecture."""
-        names = "alpha_dim u_dim x_dim ranks width depth activation fourier_features clip channels"
-        optional = [name for name in ("alpha_shape", "u_shape", "periodic") if getattr(self, name)]
-        return {name: getattr(self, name) for name in names.split() + optional}
+        return self._arguments(type(self))
+
+    def _arguments(self, kind: type) -> dict[str, Any]:
+        unset = [name for name in ("alpha_shape", "u_shape", "periodic") if not getattr(self, name)]
+        return read_config(self, kind, skipped=("theta", *NETWORKS, *unset))
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.config.items())
-
-    def remember_grids(
-        self, alpha_shape: Sequence[int] | None = None, u_shape: Sequence[int] | None = None
-    ) -> None:
-        """Note the grids of the training data, whatever kind the branches are."""
-        self.check_grids(alpha_shape, u_shape)
-        for name, shape in (("alpha", alpha_shape), ("u", u_shape)):
-            if shape is not None:
-                grid = tuple(hyperparameters.count(f"each size in {name}_shape", n) for n in shape)
-                if math.prod(grid) != (size := getattr(self, f"{name}_dim")):
-                    raise ValueError(f"{name}_shape {grid} does not match {name}_dim={size}")
-                self.grids[name] = grid
-
-    def check_grids(
-        self, alpha_shape: Sequence[int] | None = None, u_shape: Sequence[int] | None = None
-    ) -> None:
-        """Refuse inputs on another grid than the model's, even one with as many values."""
-        for name, shape in (("alpha", alpha_shape), ("u", u_shape)):
-            known = self.grids.get(name, getattr(self, f"{name}_shape"))
-            if shape and known and [n for n in shape if n != 1] != [n for n in known if n != 1]:
-                raise ValueError(
-                    f"{name} is on a grid of {tuple(shape)}, but the model takes a grid of "
-                    f"{known}; resample {name} onto that grid"
-                )
+        return ", ".join(f"{k}={value!r}" for k, value in self._arguments(OperatorModel).items())
 
     @torch.no_grad()
     def pruned(self: Model, density: float) -> Model:
@@ -283,7 +254,17 @@ class OperatorModel(nn.Module):
         model.bands = None
         return model
 
-    # The forward pass.
+    # The fast routes.
+
+    def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
+        """The sum before the clip, for a subclass to build on; `forward` fuses more than this."""
+        pairing, x, _ = pipeline.group_points(x, None, calls.leading_shape(alpha, u, x), None)
+        x, layers, frequencies, head = pipeline.trunk(self, x, self._like().dtype)
+        coefficients = pipeline.coefficients(self, alpha, u, head, pairing)
+        raw = ops.point_stage(
+            x, coefficients, layers, activation=self.activation, frequencies=frequencies
+        )
+        return pairing.restore(raw, x.shape[1], self.channels or 1)
 
     def forward(
         self,
@@ -295,17 +276,8 @@ class OperatorModel(nn.Module):
         *,
         standardized: bool = False,
     ) -> Tensor:
-        """G[alpha][u](x), of shape (..., J) or (..., J, C); with `target`, the mean squared error.
-
-        Args:
-            alpha, u: (..., m) and (..., q), with equally many axes; the leading ones broadcast.
-            x: (J, d) for shared points, or (..., J, d) with all the leading axes.
-            target: shaped like the output.
-            mask: boolean (..., J), the points that count. The output is zero at the others.
-            standardized: take and return the units of `scaling` instead of physical ones.
-        """
         like = self._like()
-        leading = pipeline.check_call(self, alpha, u, x, like.device)
+        leading = self._check_call(alpha, u, x, like.device)
         points, channels = x.shape[-2], self.channels or 1
         trailing = [points] if self.channels is None else [points, channels]
         # float32 cannot hold every float64 output, so those are scaled and clipped outside it.
@@ -358,18 +330,14 @@ class OperatorModel(nn.Module):
         order: Sequence[int] | int,
         mask: Tensor | None = None,
     ) -> Tensor:
-        """A derivative in x of each sample, in physical units and shaped like the output.
-
-        `order` counts the derivatives along each axis: with x = (t, x), (0, 2) is the second in x
-        and (1, 1) is the mixed one. The result can be trained through, and is zero where the
-        output is masked or clipped.
-        """
         return derivatives.derivative(self, alpha, u, x, order, mask)
+
+    def response(self, u: Tensor | None, x: Tensor) -> Callable[[Tensor], Tensor]:
+        return contracted.response(self, u, x)
+
+    def exportable(self) -> Surrogate:
+        return Unfused(self)
 
     def trunk_features(self, x: Tensor) -> Tensor:
         """What the trunk reads at standardized points (..., d)."""
         return pipeline.trunk_features(self, x, self._like().dtype)
-
-    def _like(self) -> Tensor:
-        """A parameter, for the model's dtype and device."""
-        return self.theta if self.theta is not None else next(self.parameters())

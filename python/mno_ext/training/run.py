@@ -1,0 +1,253 @@
+"""One run of `fit`: its choices, its set-up and its end."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from mno_ext.data import Dataset, Split, split_data
+from mno_ext.data.stream import needs_streaming
+from mno_ext.models import ConvBranch, OperatorModel, Surrogate
+from mno_ext.models.configuration import summarize
+from mno_ext.models.datasets import check_compatible
+from mno_ext.models.records import fingerprint
+from mno_ext.training import defaults, knowledge, seen, start
+from mno_ext.training.budget import Budget
+from mno_ext.training.calibration import reserve
+from mno_ext.training.checkpoint import Checkpoints, State, describe_data
+from mno_ext.training.constraints import Constraints
+from mno_ext.training.finish import finish, seconds_to_finish
+from mno_ext.training.history import History
+from mno_ext.training.loop import Trainer
+from mno_ext.training.loss import RelativeLoss
+from mno_ext.training.objective import Objective
+from mno_ext.training.options import Options
+from mno_ext.training.physics import PhysicsLoss
+from mno_ext.training.processes import Processes
+from mno_ext.training.soap import Soap
+
+_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+# The batches on which a user's loss is measured for predicting the mean.
+UNIT_BATCHES = 8
+
+
+class Run:
+    """A resumed run, and each of several processes, repeats these choices and gets the same."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        model: str | Surrogate,
+        options: Options,
+        budget: Budget,
+        device: torch.device,
+        processes: Processes,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self.data, self.options, self.budget, self.device = data, options, budget, device
+        self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
+        self.split, self.held = _split(data, model, options)
+        cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
+        size = defaults.choose_size(self.split.train, budget, cores)
+        torch.default_generator.manual_seed(options.seed)
+        self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
+        if isinstance(model, str):
+            convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
+            model = defaults.new_model(
+                model, data, self.split.train, options.architecture, size, convolutions
+            )
+        self.model, self.architecture = model, summarize(model.config)
+        self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
+        if self.origin is not None:
+            self.recipe = replace(self.recipe, weight_decay=0.0)
+        if options.learning_rate is not None:
+            self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
+        self.samples = processes.shard(self.split.train, data.task_ids())
+        if checkpoints.path is not None or processes.size > 1:
+            settings = self._settings()
+            for name, value in settings.pop("architecture").items():
+                settings[f"the model's {name}" if name in settings else name] = value
+            checkpoints.identify(describe_data(data), settings, cores)
+
+    def complete(self) -> tuple[Surrogate, History]:
+        options, processes, saved = self.options, self.processes, self.checkpoints.saved
+        trainer = self._trainer()
+        reserve = 0.0
+        if self.budget.seconds is not None:
+            reserve = seconds_to_finish(self.model, self.data, self.split, self.held)
+            reserve = min(reserve, self.budget.seconds / 2)
+        if saved:
+            trainer.load_state_dict(saved)
+        elif self.origin is not None:
+            trainer.offer_start()
+        rate = self.recipe.learning_rate
+        if self.origin is not None and options.learning_rate is None:
+            rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
+        if speaks := options.progress and processes.rank == 0:
+            print(f"Validating on {self.split.description}.", file=sys.stderr)
+            if options.resume:
+                found = (
+                    f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
+                )
+                print(f"{found}.", file=sys.stderr)
+        done = min(1.0, trainer.at.share)
+        bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
+        for each in knowledge.learners(self.model):
+            each.bands = None
+        with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
+            trainer.run(rate, reserve, self.checkpoints, bar)
+        processes.align(trainer.optimiser.parameters)
+        model = finish(self.model, self.data, self.split, self.held, options)
+        settings = self._settings() | {
+            "learning_rate": rate,
+            "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+            "device": str(self.device),
+            "threads": torch.get_num_threads(),
+            "batch": asdict(trainer.train.shape),
+        }
+        return model, History(settings, self.split, trainer.records)
+
+    def _trainer(self) -> Trainer:
+        model, data, split, processes = self.model, self.data, self.split, self.processes
+        options, recipe = self.options, self.recipe
+        constraints = Constraints(model, options.bounds, options.density)
+        seed = options.seed + (processes.rank << 32)
+        unlabelled, learners = [each.data for each in options.equations], knowledge.learners(model)
+        new = [each for each in learners if each.scaling is None]
+        for each in unlabelled:
+            check_compatible(model, each)
+        knowledge.take_from_data(model, data, split.train, unlabelled)
+        if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
+            knowledge.take_from_checkpoint(model, saved["model"])
+        model.to(self.device).zero_grad()
+        drawn = self._unlabelled_samples()
+        used = torch.cat([split.train, split.validation])
+        for learner in learners:
+            seen.remember(learner, [(data, used), *zip(unlabelled, drawn, strict=True)])
+        terms = list(zip(options.equations, drawn, strict=True))
+        physics = PhysicsLoss(model, terms, seed) if terms else None
+
+        loss = None if options.loss is None else RelativeLoss(options.loss, model)
+        targets = None if loss is None else loss.units
+        train = start.training_batches(model, data, self.samples, recipe.batch, seed, targets)
+        validation = start.validation_batches(
+            model, data, split.validation, recipe.validation_batch, options.seed, targets
+        )
+        if loss is not None:
+            loss.calibrate((train.draw() for _ in range(UNIT_BATCHES)), validation.sweep())
+            (loss.training_unit,) = processes.mean(loss.training_unit)
+        if saved:  # other threads or processors would find other bases
+            named = saved["subspaces"]
+        else:
+            named = processes.lead(
+                lambda: start.find_subspaces(model, data, split.train, unlabelled)
+            )
+        self.checkpoints.header["subspaces"] = named
+        subspaces: dict[Tensor, Tensor] = {
+            model.get_parameter(name): basis.to(self.device).contiguous()
+            for name, basis in named.items()
+        }
+        if self.is_ours:
+            start.start_inside_subspaces(subspaces)
+        for learner in new:
+            if isinstance(learner, OperatorModel) and learner.clip is not None:
+                start.start_inside_clip(learner, train)
+        if processes.rank:
+            torch.default_generator.manual_seed(seed + processes.rank)  # it reads only the low bits
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        optimiser = Soap(
+            [parameter for parameter in model.parameters() if parameter.requires_grad],
+            subspaces=subspaces,
+            betas=recipe.betas,
+            weight_decay=recipe.weight_decay,
+        )
+        weight = processes.size * len(self.samples) / len(split.train)
+        objective = Objective(model, loss, physics, weight)
+        return Trainer(
+            *(objective, optimiser, constraints, train, validation, self.budget, processes),
+            options.callback,
+        )
+
+    def _unlabelled_samples(self) -> list[Tensor]:
+        """For each equation, those that are not held out: a residual teaches them as labels do."""
+        name = "u" if self.split.held_out == "inputs" else "alpha"
+        held = [(name, (self.data, self.split.validation))]
+        if self.held is not None:
+            held.append((seen.unit_of(self.model), (self.data, self.held)))
+        return [seen.outside(self.model, each.data, held) for each in self.options.equations]
+
+    def _settings(self) -> dict[str, Any]:
+        """All that a resumed run must share with its checkpoint, beside the data."""
+        model, options = self.model, self.options
+        equations = [
+            {
+                "residual": _name(each.residual),
+                "weight": float(each.weight),
+                "data": describe_data(each.data),
+            }
+            for each in options.equations
+        ]
+        return {
+            "model": type(model).__name__,
+            "architecture": self.architecture,
+            "dtype": str(model._like().dtype).removeprefix("torch."),
+            "frozen": [n for n, p in model.named_parameters() if not p.requires_grad] or None,
+            "start": self.origin,
+            "seconds": self.budget.seconds,
+            "steps": self.budget.steps,
+            "seed": int(options.seed),
+            "learning_rate": float(self.recipe.learning_rate),
+            "weight_decay": self.recipe.weight_decay,
+            "betas": self.recipe.betas,
+            "bounds": None if options.bounds is None else repr(options.bounds),
+            "density": options.density and float(options.density),
+            "loss": options.loss and _name(options.loss),
+            "physics": equations or None,
+            "coverage": options.coverage and float(options.coverage),
+            "streamed": needs_streaming(self.data, self.split.train),
+            "processes": self.processes.size,
+        }
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _split(data: Dataset, model: str | Surrogate, options: Options) -> tuple[Split, Tensor | None]:
+    """The split, and the samples that are set aside for the bands."""
+    split = split_data(data, options.seed)
+    if options.coverage is None:
+        return split, None
+    split, held = reserve(data, split, options.coverage, options.seed)
+    if isinstance(model, Surrogate):
+        seen.refuse_seen(model, data, held)
+    return split, held
+
+
+def _origin(model: str | Surrogate, saved: State | None) -> str | None:
+    """The fingerprint of the fitted model that the run starts from, if it does."""
+    if isinstance(model, str) or model.scaling is None:
+        return None
+    weights, left = model.state_dict(), saved["best"] if saved else {}
+    same = weights.keys() == left.keys() and all(left[k].equal(weights[k].cpu()) for k in left)
+    # An interrupted call leaves its model with the best weights, and may be repeated on it.
+    return saved["settings"]["start"] if saved and same else fingerprint(model)
+
+
+@contextmanager
+def _dropout(model: Surrogate, share: float) -> Iterator[None]:
+    """Dropout in the convolutional branches that have none, for the length of the block."""
+    branches = [m for m in model.modules() if isinstance(m, ConvBranch) and not m.dropout]
+    for branch in branches:
+        branch.dropout = share
+    try:
+        yield
+    finally:
+        for branch in branches:
+            branch.dropout = 0.0
