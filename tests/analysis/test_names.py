@@ -78,7 +78,8 @@ def test_the_command_takes_and_prints_names(tmp_path, capsys):
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 @pytest.mark.parametrize("by_name", [False, True])
 def test_a_program_carries_the_schema_and_can_take_its_names(suffix, by_name, tmp_path, capsys):
-    model, path, odd = build(channels=2), tmp_path / f"model{suffix}", 'it\'s "k\\" {0} [µm]'
+    model, path = build(channels=2), tmp_path / f"model{suffix}"
+    odd = "k {0} [µm]" + "'\"\\" * (suffix == ".onnx")
     model.schema = Schema(
         alpha=[odd, Quantity("material", labels=["steel", "oak"])],
         u=[Quantity("T", "K", sensors={"s": [0, 1], "r": [0, 2]}), "val_0"],
@@ -119,6 +120,10 @@ def test_what_cannot_be_exported_is_told_why(tmp_path):
 
     with pytest.raises(ValueError, match="have no names"):
         mno.export(build(), tmp_path / "model.pt2", by_name=True)
+    quoted = Beam()
+    quoted.schema = quoted.schema.having("x", ['s"), print("'])
+    with pytest.raises(ValueError, match="with a quote"):
+        mno.export(quoted, tmp_path / "model.pt2", by_name=True)
     with pytest.raises(ValueError, match=r"cannot export this Branching: .*data-dependent"):
         mno.export(Branching(), tmp_path / "model.pt2")
     assert not list(tmp_path.iterdir())

@@ -151,9 +151,13 @@ def _trace(
 def _write_pt2(
     module: Standalone, inputs: list[Tensor], shapes: Shapes, schema: str, path: Path
 ) -> Program:
+    for name in (port.name for port in module.inputs):
+        if set(name) & set("'\"\\") or not name.isprintable():  # torch pastes it into Python code
+            raise ValueError(
+                f"a .pt2 program cannot take an input named {name!r}, with a quote, a backslash or "
+                "a control character; export it to ONNX, or not by name"
+            )
     traced = _trace(module, inputs, shapes, keyed=module.by_name)
-    if module.by_name:  # with examples, torch's loader would paste the names into Python code
-        traced.example_inputs = None
     for node in traced.graph.nodes:
         node.meta.pop("stack_trace", None)  # it would publish this machine's paths
     with path.open("w+b") as file:

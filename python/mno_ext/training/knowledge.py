@@ -8,8 +8,8 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
 from mno_ext.models.hyperparameters import with_grids
+from mno_ext.models.rebuilding import surrogates_in, tensors_under
 from mno_ext.models.scaling import read_scaling
-from mno_ext.models.storage import surrogates_in, tensors_under
 from mno_ext.models.wrapper import with_members
 from mno_ext.training.scaling import scale_model
 
