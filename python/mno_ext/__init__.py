@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from .models import MNO, DeepONetC, Mean, MIONet, SeparableMNO, Surrogate, Wrapper, load, save
 from .ops import backend
+from .schema import Quantity, Schema
 
 if TYPE_CHECKING:
     from . import analysis, problems, theory
-    from .analysis import evaluate, export, invert, predict, predict_band
+    from .analysis import evaluate, export, invert, predict, predict_band, read_for
     from .data import Dataset, load_data, save_data
     from .training import Physics, calibrate, fit
 
@@ -19,6 +20,8 @@ __all__ = [
     "MIONet",
     "Mean",
     "Physics",
+    "Quantity",
+    "Schema",
     "SeparableMNO",
     "Surrogate",
     "Wrapper",
@@ -34,6 +37,7 @@ __all__ = [
     "predict",
     "predict_band",
     "problems",
+    "read_for",
     "save",
     "save_data",
     "theory",
@@ -41,7 +45,7 @@ __all__ = [
 
 # These load at their first use, so that a program that wants only the models imports no more.
 _ON_DEMAND = {
-    "analysis": ("evaluate", "export", "invert", "predict", "predict_band"),
+    "analysis": ("evaluate", "export", "invert", "predict", "predict_band", "read_for"),
     "data": ("Dataset", "load_data", "save_data"),
     "problems": (),
     "theory": (),

@@ -51,7 +51,7 @@ def test_channels_masks_and_tasks_of_unequal_size(scores, monkeypatch):
     data = mno.Dataset(alpha=alpha, u=u, x=x, y=y, mask=mask)
     assert calibrate(model, data).half_width.tolist() == pytest.approx([0.908, 90.8], rel=0.025)
     band = predict_band(model, data)
-    assert not band.high[~mask].any() and (band.high > band.low)[mask].all()
+    assert band.high[~mask].isnan().all() and (band.high > band.low)[mask].all()
 
 
 def test_reserved_tasks_and_their_inputs_are_new():

@@ -40,7 +40,9 @@ def test_chunked_equals_unchunked(shared, monkeypatch):
         arrays["x"][~mask] = np.nan
     data = mno.Dataset(**arrays)
     expected = model(data.alpha[:, None], data.u, data.x, mask=data.mask)
-    torch.testing.assert_close(mno.predict(model, data), expected, rtol=1e-5, atol=1e-6)
+    expected = expected.masked_fill(~data.mask[..., None], torch.nan)
+    found = mno.predict(model, data)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6, equal_nan=True)
     assert model.training
 
 
@@ -55,8 +57,8 @@ def test_fresh_data_from_the_training_distribution_gets_no_warning():
 @pytest.mark.parametrize(
     ("name", "place", "value", "message"),
     [
-        ("alpha", (2, 1), 1.2e-3, "in 3 of 15 samples .sample 6 has 0.0012 in column 1"),
-        ("u", (1, 1, 4), 20, "in 1 of 15 samples .sample 4 has 20 in column 4"),
+        ("alpha", (2, 1), 1.2e-3, "in 3 of 15 samples .sample 6 has alpha.1. = 0.0012"),
+        ("u", (1, 1, 4), 20, "in 1 of 15 samples .sample 4 has u.4. = 20"),
         ("x", (3, 0), 1.5, "in 15 of 15 samples .* trained on 0 to 1"),
     ],
 )
@@ -79,10 +81,10 @@ def test_clipped_outputs_are_counted():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"alpha": None}, "array alpha is missing"),
-        ({"u": np.zeros((5, 3, 8))}, r"u has shape \(5, 3, 8\); the model takes \(..., 16\)"),
-        ({"x": np.zeros((11, 2))}, r"x has shape \(11, 2\)"),
-        ({"y": np.zeros((5, 3, 11))}, "the model gives 2"),
+        ({"alpha": None}, "has no alpha"),
+        ({"u": np.zeros((5, 3, 8))}, "u with 8 column.*takes u with 16"),
+        ({"x": np.zeros((11, 2))}, "x with 2 column"),
+        ({"y": np.zeros((5, 3, 11))}, "takes y with 2 channel"),
         ({"u": np.full((5, 3, 16), 1e300)}, "sample 0 is not finite"),
     ],
 )
@@ -128,7 +130,7 @@ def test_a_column_that_spans_decades_is_judged_by_its_logarithm():
     model, arrays = untrained(), draw(1, 5)
     model.scaling.alpha = Affine([12, 0], [4, 1], [1e-3, -1], [1e3, 1], knee=[1e-5, 0])
     arrays["alpha"][:2, 0] = 2e3, 1e-9
-    with pytest.warns(PredictionWarning, match="in 3 of 15 samples .sample 3 has 1e-09 in column"):
+    with pytest.warns(PredictionWarning, match="in 3 of 15 samples .sample 3 has alpha.0. = 1e-09"):
         mno.predict(model, mno.Dataset(**arrays))
 
 

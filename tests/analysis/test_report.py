@@ -139,7 +139,7 @@ def test_the_verdict_names_a_subsample_and_lost_channels(monkeypatch):
     data = smooth(grid(10), channels=[1, 1, 0])
     model, history = fitted(data)
     found = compare(model, data, history.split)
-    assert found.verdict.endswith("at least as well: 0, 1.")  # nothing to win on a constant
+    assert found.verdict.endswith("at least as well: y[0], y[1].")  # nothing to win on a constant
 
     kernel = found.baselines[2].evaluation
     shares = torch.tensor([0.5, 2, 1])

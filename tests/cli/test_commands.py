@@ -176,7 +176,7 @@ def test_predict_writes_each_block_as_it_comes(run, monkeypatch, arrays, name):
     data = mno.Dataset(alpha=arrays["alpha"][:8], u=u, x=arrays["x"], mask=mask)
     mno.save_data(data, "inputs.h5")
     expected = mno.predict(mno.load("run/model.safetensors"), data)
-    monkeypatch.setattr(prediction, "CHUNK_VALUES", 18)
+    monkeypatch.setattr("mno_ext.analysis.prediction_files.CHUNK_VALUES", 18)
     monkeypatch.setattr(prediction, "MAX_BYTES", 1)
     run(f"predict run inputs.h5 --out {name}")
     np.testing.assert_allclose(Source(name).arrays["y"].read(), expected, atol=1e-5)
@@ -195,5 +195,5 @@ def test_another_grid_of_as_many_values_is_refused(run, arrays, name):
     run("train data.npz --out run --steps 2 --no-report")
     run("evaluate run data.npz")
     for line in ("evaluate run turned.npz", "predict run turned.npz --out y.h5"):
-        assert f"{name} is on a grid of (3, 2), but the model takes" in run(line, 1).err
+        assert f"{name} has a grid of (3, 2), but the model takes" in run(line, 1).err
     assert not Path("y.h5").exists()

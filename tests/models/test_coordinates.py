@@ -13,7 +13,6 @@ from torch import nn
 
 import mno_ext as mno
 from mno_ext.models import Affine, Scaling, choose_knees, warp
-from mno_ext.models.datasets import check_grids
 from oracle import results, sample
 from surrogate_cases import NAMES, build
 
@@ -141,12 +140,11 @@ def test_a_warp_is_inverted_and_saved(tmp_path):
 
 def test_another_grid_with_as_many_values_is_refused(tmp_path):
     model = mno.SeparableMNO(2, 12, 1, width=4)
-    check_grids(model, u=(4, 3))
     alpha, u, y = torch.rand(9, 2), torch.rand(9, 12), torch.rand(9, 4)
     data = mno.Dataset(alpha=alpha, u=u, x=torch.rand(4), y=y, u_shape=(3, 4))
     mno.fit(data, model, steps=1, progress=False)
     for known in (reloaded(model, tmp_path), mno.SeparableMNO(2, 12, 1, width=4, u_shape=(3, 4))):
-        check_grids(known, alpha=None, u=None)
-        check_grids(known, alpha=(2,), u=(3, 4))
-        with pytest.raises(ValueError, match=r"u is on a grid of \(4, 3\).*\(3, 4\)"):
-            check_grids(known, u=(4, 3))
+        for shape in (None, (3, 4)):
+            mno.predict(known, mno.Dataset(alpha=alpha, u=u, x=data.x, u_shape=shape))
+        with pytest.raises(ValueError, match=r"u has a grid of \(4, 3\).*\(3, 4\)"):
+            mno.predict(known, mno.Dataset(alpha=alpha, u=u, x=data.x, u_shape=(4, 3)))

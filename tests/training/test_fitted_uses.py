@@ -67,7 +67,9 @@ def test_bands_in_predict_and_evaluate(fitted, run):
     np.savez("test.npz", **arrays, mask=mask)
     run("predict model test.npz --out y.npz")
     y, low, high = (np.load("y.npz")[name] for name in ("y", "low", "high"))
-    np.testing.assert_allclose([high - y, y - low], [mask * float(fitted[0].bands.half_width)] * 2)
+    np.testing.assert_allclose(
+        [high - y, y - low], [np.where(mask, float(fitted[0].bands.half_width), np.nan)] * 2
+    )
     inside, counts = ((low <= arrays["y"]) & (arrays["y"] <= high) & mask).sum(-1), mask.sum(-1)
     covered = pytest.approx((inside[counts > 0] / counts[counts > 0]).mean())
     report = json.loads(run("evaluate model test.npz --json").out)

@@ -39,7 +39,7 @@ def masked(arrays, own_points):
 def test_a_small_file_on_disk_trains_as_in_memory(stored, own_points):
     arrays = masked(decay(), own_points)
     data = stored(arrays)
-    assert not torch.is_tensor(data.mask)
+    assert not isinstance(data.mask, torch.Tensor)
     same_bits(mno.fit(data, steps=5, **TINY), mno.fit(mno.Dataset(**arrays), steps=5, **TINY))
 
 
@@ -55,7 +55,7 @@ def test_a_file_sorted_by_task_trains_in_bounded_reads_and_resumes(
     monkeypatch.setattr(dataset, "read_rows", lambda *a: sizes.append((r := read(*a)).numel()) or r)
     options = TINY | {"steps": 100, "clip": 3.0}
     model, history = fit_with_history(data, **options)
-    assert history.settings["streamed"] and max(sizes) <= buffer < data.y.numel() / 4
+    assert history.settings["streamed"] and max(sizes) <= buffer < data.y.shape.numel() / 4
     assert error(model, decay(seed=1)) < 0.02
 
     options |= {"checkpoint": tmp_path / "checkpoint", "resume": True}

@@ -47,7 +47,7 @@ def test_a_residual_sees_physical_units_on_points_of_each_sample():
     [
         (lambda model, *batch: model(*batch).detach(), 1, "not detached"),
         (lambda model, *batch: model(*batch) * torch.nan, 1, "not finite"),
-        (lambda model, *batch: model(*batch), 2, r"x has shape \(5, 2\)"),
+        (lambda model, *batch: model(*batch), 2, "x with 2 column"),
     ],
 )
 def test_bad_residuals(residual, columns, message):

@@ -4,6 +4,7 @@ from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
 from mno_ext.analysis.inversion.posterior import Inversion, InversionWarning, invert
 from mno_ext.analysis.prediction import Band, PredictionWarning, predict, predict_band
+from mno_ext.analysis.reading import read_for
 from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.analysis.report.page import write_report
 from mno_ext.analysis.studies import Study, study
@@ -22,6 +23,7 @@ __all__ = [
     "invert",
     "predict",
     "predict_band",
+    "read_for",
     "study",
     "write_report",
 ]

@@ -22,11 +22,8 @@ def check_bands(model: Surrogate) -> None:
         )
 
 
-def band_edges(model: Surrogate, y: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The low and high edges around the model's outputs `y`; zero where masked."""
+def band_edges(model: Surrogate, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The low and high edges around the model's outputs `y` (..., C)."""
     assert model.bands is not None
-    width = model.bands.half_width.to(y)
-    if mask is not None:
-        width = width * mask.view(*mask.shape, *[1] * (y.ndim - mask.ndim))
-    limit = model.clip or math.inf
+    width, limit = model.bands.half_width.to(y), model.clip or math.inf
     return (y - width).clamp(min=-limit), (y + width).clamp(max=limit)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from mno_ext.analysis.bands import band_edges, has_bands
 from mno_ext.analysis.prediction import Cautions, predict_chunks
-from mno_ext.data import Dataset, Samples
+from mno_ext.analysis.reading import Data, read_for
+from mno_ext.data import Samples
 from mno_ext.models import Surrogate
-from mno_ext.models.datasets import check_compatible
+from mno_ext.models.datasets import align
+from mno_ext.schema import Schema
 
 Summary = dict[str, float | None]
 
@@ -33,6 +35,7 @@ class Evaluation:
     cautions: Cautions
     # If the model has bands: their `coverage`, and the mean share of a sample that is `covered`.
     bands: dict[str, float] | None = None
+    schema: Schema | None = None  # names the channels, which are in the model's order
 
     @property
     def relative_l2(self) -> Summary:
@@ -51,8 +54,11 @@ class Evaluation:
             zeros = int(errors.isnan().sum())
             return {"relative_l2": _summary(errors), "rmse": rmse, "zero_targets": zeros}
 
+        schema = self.schema or Schema.unnamed(y=len(self.channel_rmse))
+        channels = map(section, self.channel_errors.T, self.channel_rmse.tolist())
+        named = zip(schema.columns("y"), schema.units("y"), channels, strict=True)
         return section(self.errors, self.rmse) | {
-            "channels": list(map(section, self.channel_errors.T, self.channel_rmse.tolist())),
+            "channels": [{"name": name, "unit": unit} | errors for name, unit, errors in named],
             "samples": len(self.samples),
             "clipped_outputs": self.cautions.clipped,
             "outside_training_range": self.cautions.outside,
@@ -60,14 +66,15 @@ class Evaluation:
         }
 
 
-def evaluate(model: Surrogate, data: Dataset, samples: Tensor | None = None) -> Evaluation:
-    """Compare the model with `data.y`, on all samples or on those with the given numbers.
+def evaluate(model: Surrogate, data: Data, samples: Tensor | None = None) -> Evaluation:
+    """Compare the model with the y of a dataset or of files, on all or on the numbered samples.
 
     Issues the same warnings as `predict`.
     """
+    data = read_for(model, data, outputs=True)
     if data.y is None:
         raise ValueError("array y is missing; evaluation needs it")
-    check_compatible(model, data)
+    data = align(model, data)
     counted = data.counted_samples()
     samples = counted if samples is None else torch.as_tensor(samples)
     if samples.ndim != 1 or len(samples) == 0 or not torch.isin(samples, counted).all():
@@ -83,7 +90,7 @@ def evaluate(model: Surrogate, data: Dataset, samples: Tensor | None = None) -> 
                 shares.append(float(_covered(chunk, *band_edges(model, predicted)).sum()))
             yield chunk, predicted
 
-    evaluation = score(samples, predictions(samples), cautions)
+    evaluation = replace(score(samples, predictions(samples), cautions), schema=data.schema)
     cautions.warn(model.clip)
     if bands is None:
         return evaluation

@@ -1,7 +1,6 @@
 """Predict a dataset in bounded memory, noting clipped outputs and unfamiliar inputs."""
 
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mno_ext.analysis.bands import band_edges, check_bands, has_bands
-from mno_ext.data import Dataset, Samples, write_arrays
-from mno_ext.data.dataset import CHUNK_VALUES
+from mno_ext.analysis.bands import band_edges, check_bands
+from mno_ext.analysis.reading import Data, read_for
+from mno_ext.data import Dataset, Samples
 from mno_ext.data.formats.arrays import MAX_BYTES
 from mno_ext.models import Affine, Surrogate
-from mno_ext.models.datasets import check_compatible, output_chunks
+from mno_ext.models.datasets import align, output_chunks
 from mno_ext.models.scaling import warp
 
 # Fresh draws from the training distribution overshoot its observed range a little, and a finer
@@ -57,71 +56,67 @@ class Cautions:
             warnings.warn(message, PredictionWarning, stacklevel=3)
 
 
-def predict(model: Surrogate, data: Dataset) -> Tensor:
-    """The model's y for `data`, in the data's layout: float64, on the CPU, zero where masked.
+class Predictor:
+    """Predicts consecutive samples of `data`, with the channels in the data's own order."""
 
-    Issues a `PredictionWarning` if outputs were clipped or inputs lie outside the training range.
-    """
-    shape = _output_shape(model, data)
-    if 8 * math.prod(shape) > MAX_BYTES:
-        raise ValueError(
-            f"y of shape {shape} passes the limit of {MAX_BYTES >> 30} GiB in memory; "
-            "`mno predict` writes larger results to an .h5 file"
+    def __init__(self, model: Surrogate, data: Dataset) -> None:
+        self.model, self.data, self.aligned = model, data, align(model, data)
+        self.cautions, self.counts = Cautions(), data.point_counts()
+        self.order = torch.tensor(data.alignment_to(model.schema).channels).argsort()
+        channels = model.channels if data.y is None else data.channels
+        self.shape = (*data.sample_shape, data.points, *([channels] if channels else []))
+
+    @property
+    def channel_names(self) -> list[str]:
+        names = self.aligned.schema.columns("y")
+        return [names[channel] for channel in self.order]
+
+    def values(self, block: range) -> Tensor:
+        """(B, J, C), and NaN at the points that do not count."""
+        counted = self.counts[block.start : block.stop].nonzero()[:, 0] + block.start
+        y = torch.full(
+            (len(block), self.data.points, len(self.order)), math.nan, dtype=torch.float64
         )
-    cautions = Cautions()
-    y = _predict_range(model, data, range(len(data)), data.counted_samples(), cautions)
-    cautions.warn(model.clip)
-    return y.view(shape)
+        chunks = predict_chunks(self.model, self.aligned, counted, self.cautions)
+        for samples, chunk, predicted in chunks if len(counted) else ():
+            if chunk.mask is not None:
+                predicted = predicted.masked_fill(~chunk.mask[..., None], math.nan)
+            y[samples - block.start] = predicted[..., self.order]
+        return y
+
+    def band(self, block: range) -> Band:
+        y = self.values(block)
+        edges = band_edges(self.model, y[..., self.order.argsort()])
+        return Band(y, *(edge[..., self.order] for edge in edges))
+
+    def everything(self) -> range:
+        if 8 * math.prod(self.shape) > MAX_BYTES:
+            raise ValueError(
+                f"y of shape {self.shape} passes the limit of {MAX_BYTES >> 30} GiB in memory; "
+                "`mno predict` writes larger results to an .h5 file"
+            )
+        return range(len(self.data))
 
 
-def predict_band(model: Surrogate, data: Dataset) -> Band:
+def predict(model: Surrogate, data: Data) -> Tensor:
+    """The model's y for a dataset or for files, in their layout and order of channels.
+
+    It is float64, on the CPU, and NaN where masked. Issues a `PredictionWarning` if outputs were
+    clipped or inputs lie outside the training range.
+    """
+    predictor = Predictor(model, read_for(model, data))
+    y = predictor.values(predictor.everything())
+    predictor.cautions.warn(model.clip)
+    return y.view(predictor.shape)
+
+
+def predict_band(model: Surrogate, data: Data) -> Band:
     """`predict`, with the edges of the model's calibrated bands."""
     check_bands(model)
-    y = predict(model, data)
-    if data.mask is None:
-        return Band(y, *band_edges(model, y))
-    mask = torch.cat([rows for _, rows in data.row_blocks("mask")])
-    return Band(y, *band_edges(model, y, mask.view(*data.sample_shape, -1)))
-
-
-def write_predictions(
-    model: Surrogate, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
-) -> dict[str, tuple[int, ...]]:
-    """Write y, and low and high if there are bands, a block at a time. Return their shapes."""
-    shape, counts, cautions = _output_shape(model, data), data.point_counts(), Cautions()
-    names = Band._fields if has_bands(model) else ("y",)
-    step = max(1, CHUNK_VALUES // (data.points * (model.channels or 1)))
-    with write_arrays(path, overwrite) as writer:
-        for name in names:
-            writer.declare(name, shape, float)
-        for start in range(0, len(data), step):
-            block = range(len(data))[start : start + step]
-            counted = counts[start : block.stop].nonzero()[:, 0] + start
-            arrays = [_predict_range(model, data, block, counted, cautions)]
-            if len(names) > 1:
-                mask = None if data.mask is None else data.block(start, block.stop).mask
-                arrays += band_edges(model, arrays[0], mask)
-            for name, values in zip(names, arrays, strict=True):
-                writer.append(name, values.view(len(block), *shape[len(data.sample_shape) :]))
-    cautions.warn(model.clip)
-    return dict.fromkeys(names, shape)
-
-
-def _output_shape(model: Surrogate, data: Dataset) -> tuple[int, ...]:
-    check_compatible(model, data)
-    channels = model.channels if data.y is None else data.channels
-    return (*data.sample_shape, data.points, *([channels] if channels else []))
-
-
-def _predict_range(
-    model: Surrogate, data: Dataset, block: range, counted: Tensor, cautions: Cautions
-) -> Tensor:
-    """(B, J, C) for consecutive samples, and zero for those that are not among `counted`."""
-    y = torch.zeros(len(block), data.points, model.channels or 1, dtype=torch.float64)
-    if len(counted):
-        for samples, _, predicted in predict_chunks(model, data, counted, cautions):
-            y[samples - block.start] = predicted
-    return y
+    predictor = Predictor(model, read_for(model, data))
+    band = predictor.band(predictor.everything())
+    predictor.cautions.warn(model.clip)
+    return Band(*(values.reshape(predictor.shape) for values in band))
 
 
 def predict_chunks(
@@ -173,6 +168,6 @@ def _note_range(
     low, high = (bound.expand(values.shape[-1])[column] for bound in (trained.low, trained.high))
     cautions.examples.setdefault(
         name,
-        f"sample {int(numbers[rows[0]])} has {values[rows[0]][tuple(place)]:.6g} in column "
-        f"{column}, trained on {low:.6g} to {high:.6g}",
+        f"sample {int(numbers[rows[0]])} has {model.schema.titles(name)[column]} = "
+        f"{values[rows[0]][tuple(place)]:.6g}, trained on {low:.6g} to {high:.6g}",
     )

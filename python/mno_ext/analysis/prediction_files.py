@@ -1,5 +1,6 @@
 """Write predictions a block at a time: as arrays, or as a table with a row for each point."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from mno_ext.models import Surrogate
 from mno_ext.schema import INPUTS, Quantity, split_unit
 
 # A longer input is a function rather than parameters, and is not repeated on every row.
-MAX_LISTED_COLUMNS = 32
+MAX_LISTED_COLUMNS = {"alpha": 32, "u": 8, "x": math.inf}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -102,14 +103,17 @@ def _columns(
     sources = {
         role: data if data.schema.is_named(role) else predictor.aligned for role in (*INPUTS, "x")
     }
+    if any(each.made_up for each in predictor.aligned.schema.x):  # it knows the points' names
+        sources["x"] = predictor.aligned
     taken = {id(each): each.block(block.start, block.stop) for each in sources.values()}
     for role, source in sources.items():
         values = getattr(taken[id(source)], role)
         for quantity, span in source.schema.spans(role):
+            is_short = quantity.labels or quantity.size <= MAX_LISTED_COLUMNS[role]
             part = values.numpy()[..., span]
             part = part if role == "x" else part[:, None]
             titles = source.schema.columns(role)[span]
-            named += [(role, *each) for each in _cells(quantity, titles, part)]
+            named += [(role, *each) for each in _cells(quantity, titles, part) if is_short]
     titles = predictor.channel_names
     for edge, values in arrays.items():
         for title, channel in zip(titles, np.moveaxis(values, -1, 0), strict=True):
@@ -142,6 +146,6 @@ def _cells(
     if quantity.made_up and quantity.entries:
         places = np.nan_to_num(values[..., 0] * quantity.made_up).round().astype(int)
         return [(str(quantity), np.array([*map(as_text, quantity.entries)])[places])]
-    if quantity.is_field or quantity.size > MAX_LISTED_COLUMNS or quantity.made_up == 1:
+    if quantity.is_field or quantity.made_up == 1:
         return []
     return list(zip(titles, np.moveaxis(values, -1, 0), strict=True))

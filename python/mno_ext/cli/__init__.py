@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from mno_ext.cli.outputs import printable
 from mno_ext.cli.parser import build_parser
 from mno_ext.training import DivergenceError, Interrupted
 
@@ -40,4 +41,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"mno: {message}", file=sys.stderr)
+    print(f"mno: {printable(message)}", file=sys.stderr)

@@ -7,12 +7,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mno_ext import analysis, ops, problems
-from mno_ext.analysis.prediction import write_predictions
+from mno_ext.analysis.prediction_files import write_predictions
 from mno_ext.analysis.studies.folder import FILES as STUDY_FILES
-from mno_ext.cli.loading import load_model
+from mno_ext.cli.loading import load_model, read_data
 from mno_ext.cli.outputs import (
     error_table,
     prepare_outputs,
+    printable,
 )
 from mno_ext.data import load_data
 from mno_ext.models import self_check
@@ -58,10 +59,9 @@ def _report_written(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    """Measure a model's error on a data file."""
-    evaluation = analysis.evaluate(
-        load_model(arguments).to(arguments.device), load_data(arguments.data)
-    )
+    """Measure a model's error on a data file, or on a solver's files."""
+    model = load_model(arguments).to(arguments.device)
+    evaluation = analysis.evaluate(model, read_data(model, arguments, outputs=True))
     if arguments.json:
         print(json.dumps(evaluation.to_dict(), indent=2, allow_nan=False))
     else:
@@ -69,16 +69,19 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    """Write a model's predictions for a data file."""
-    if arguments.out.exists() and arguments.out.samefile(arguments.data):
-        raise ValueError(
-            f"{arguments.out} is the data, and would keep only y; choose another --out"
-        )
-    model, data = load_model(arguments).to(arguments.device), load_data(arguments.data)
+    """Write a model's predictions for files, a table of parameters, or values that are set."""
+    if arguments.out.exists() and any(map(arguments.out.samefile, arguments.data)):
+        raise ValueError(f"{arguments.out} is the data, which would be lost; choose another --out")
+    if not (arguments.data or arguments.set):
+        raise ValueError("give DATA, or the model's inputs as --set NAME=VALUE")
+    model = load_model(arguments).to(arguments.device)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    _report_written(
-        arguments.out, write_predictions(model, data, arguments.out, arguments.overwrite)
-    )
+    data = read_data(model, arguments, outputs=False)
+    shapes = write_predictions(model, data, arguments.out, arguments.overwrite)
+    if arguments.out.suffix.lower() != ".csv":
+        return _report_written(arguments.out, shapes)
+    (rows,) = next(iter(shapes.values()))
+    print(f"Wrote {arguments.out}: {rows:,} rows of {printable(', '.join(shapes))}")
 
 
 def study(arguments: Namespace) -> None:

@@ -1,12 +1,10 @@
 """The `inspect` and `convert` commands."""
 
 import argparse
-import codecs
 import os
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,8 @@ from mno_ext.cli.options import (
     data_file,
     finite,
 )
-from mno_ext.cli.outputs import prepare_outputs
+from mno_ext.cli.outputs import prepare_outputs, printable
+from mno_ext.cli.reading import add_reading, read_options
 from mno_ext.data import conversion
 from mno_ext.data.conversion import Axis, Grid, ReadOptions, Request, parse_axis
 from mno_ext.data.conversion.specs import ARRAY_ROLES
@@ -42,9 +41,9 @@ For example: --alpha @Nu --u 'tensor[sample,0,x]' --x 't[t]' 'x[x]' --y 'tensor[
 
 def inspect(arguments: Namespace) -> None:
     """List the arrays in files, and propose a command if their layout is a known one."""
-    found = conversion.inspect(arguments.files, _read_options(arguments))
+    found = conversion.inspect(arguments.files, ReadOptions(**read_options(arguments)))
     files = arguments.files
-    subject = _printable(str(files[0])) if len(files) == 1 else f"{len(files)} files"
+    subject = printable(str(files[0])) if len(files) == 1 else f"{len(files)} files"
     print(f"{subject}: {', '.join(found.formats)}")
     rows = found.arrays[:_MAX_LISTED]
     _print_table([(n if n.isprintable() else _shell_word(n), *rest) for n, *rest in rows])
@@ -57,7 +56,7 @@ def inspect(arguments: Namespace) -> None:
     for command in filter(None, [*found.commands, found.template]):
         print("\n ", *map(_shell_word, shlex.split(command)))
     if found.notes:
-        print("", *map(_printable, found.notes), sep="\n")
+        print("", *map(printable, found.notes), sep="\n")
 
 
 def _shell_word(word: str) -> str:
@@ -96,7 +95,7 @@ def convert(arguments: Namespace) -> None:
             arguments.files,
             arguments.out,
             request,
-            _read_options(arguments),
+            ReadOptions(**read_options(arguments)),
             overwrite=arguments.overwrite,
             progress=progress,
         )
@@ -106,21 +105,11 @@ def convert(arguments: Namespace) -> None:
     )
 
 
-def _printable(text: str) -> str:
-    """A name from a file may hold control characters, which a terminal would obey."""
-    return text if text.isprintable() else repr(text)[1:-1]
-
-
 def _print_table(rows: list[Any]) -> None:
-    rows = [list(map(_printable, row)) for row in rows]
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _read_options(arguments: Namespace) -> ReadOptions:
-    names = [field.name for field in fields(ReadOptions) if field.name in arguments]
-    return ReadOptions(**{name: getattr(arguments, name) for name in names})
 
 
 def _stride(text: str) -> Axis:
@@ -139,17 +128,6 @@ def _sensors(text: str) -> tuple[str, float]:
     return name, finite(value)
 
 
-def _encoding(text: str) -> str:
-    "".encode(text)
-    return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text
-
-
-def _delimiter(text: str) -> str:
-    if len(character := {"tab": "\t", "space": " "}.get(text, text)) != 1:
-        raise ValueError(text)
-    return character
-
-
 def _command(subparsers: Any, run: Callable[[Namespace], None]) -> ArgumentParser:
     sub = add_command(subparsers, run, formatter_class=argparse.RawDescriptionHelpFormatter)
     formats = ".npz, .npy, HDF5, MATLAB, netCDF, .pt or CSV"
@@ -157,29 +135,8 @@ def _command(subparsers: Any, run: Callable[[Namespace], None]) -> ArgumentParse
     return sub
 
 
-def _add_reading(sub: ArgumentParser) -> None:
-    add = sub.add_argument_group("reading").add_argument
-    add("--allow-pickle", action="store_true", help="open pickled data, which can run code")
-    add(
-        "--encoding",
-        type=checked(_encoding, "like cp1252"),
-        default=ReadOptions.encoding,
-        help="of a table; default: UTF-8",
-    )
-    add(
-        "--delimiter", metavar="CHAR", type=checked(_delimiter, "like ';'"), help="or tab, or space"
-    )
-    add("--decimal", metavar="MARK", choices=(".", ","), help="a table's decimal mark: . or ,")
-    add(
-        "--header",
-        metavar="LINE",
-        type=checked(int, "a line number from 0", lambda line: line >= 0),
-        help="of the names; 0 for none",
-    )
-
-
 def add_commands(subparsers: Any) -> None:
-    _add_reading(_command(subparsers, inspect))
+    add_reading(_command(subparsers, inspect))
 
     sub = _command(subparsers, convert)
     add_output(sub, "FILE", ".npz, or .h5 for large data", data_file)
@@ -245,4 +202,4 @@ def add_commands(subparsers: Any) -> None:
     add("--mask-missing", action="store_true", help="leave out points whose y or x is missing")
     add("--missing", metavar="VALUE", type=finite, help="the same, and this value is missing too")
     add("--fill", metavar="VALUE", type=finite, help="for missing values of alpha and u")
-    _add_reading(sub)
+    add_reading(sub)

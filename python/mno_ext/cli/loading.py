@@ -1,11 +1,14 @@
-"""Open the model that a command names."""
+"""Open the model and the data that a command names."""
 
 import importlib.util
 import sys
 from argparse import Namespace
 from pathlib import Path
 
+from mno_ext.analysis import read_for
 from mno_ext.cli.outputs import MODEL_FILE
+from mno_ext.cli.reading import read_options
+from mno_ext.data import Dataset
 from mno_ext.models import Surrogate, load
 
 
@@ -15,6 +18,13 @@ def load_model(arguments: Namespace, name: str = "model") -> Surrogate:
         _run(file)
     path: Path = getattr(arguments, name)
     return load(path / MODEL_FILE if path.is_dir() else path)
+
+
+def read_data(model: Surrogate, arguments: Namespace, outputs: bool) -> Dataset:
+    values = dict(arguments.set)
+    if len(values) < len(arguments.set):
+        raise ValueError("--set names a quantity twice")
+    return read_for(model, arguments.data, values, outputs=outputs, **read_options(arguments))
 
 
 def _run(path: Path) -> None:

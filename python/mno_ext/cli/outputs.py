@@ -6,6 +6,7 @@ from typing import Any
 
 from mno_ext.analysis import Evaluation
 from mno_ext.analysis.evaluation import percent
+from mno_ext.schema import title
 
 MODEL_FILE = "model.safetensors"
 HISTORY_FILE = "history.json"
@@ -32,8 +33,14 @@ def prepare_outputs(*paths: Path, overwrite: bool) -> None:
 def error_table(evaluation: Evaluation) -> str:
     report = evaluation.to_dict()
     sections: dict[str, Any] = {f"{report['samples']} samples": report}
-    if len(report["channels"]) > 1:
-        sections |= {f"channel {index}": part for index, part in enumerate(report["channels"])}
+    if len(report["channels"]) > 1 or (evaluation.schema and evaluation.schema.is_named("y")):
+        channels = {printable(title(c["name"], c["unit"])): c for c in report["channels"]}
+        is_one = len(channels) == 1
+        sections = (
+            {f"{next(iter(sections))} of {next(iter(channels))}": report}
+            if is_one
+            else sections | channels
+        )
     rows = [["Relative L2 error", *report["relative_l2"], "RMSE"]]
     notes = []
     for name, part in sections.items():
@@ -45,5 +52,11 @@ def error_table(evaluation: Evaluation) -> str:
     if bands := report["bands"]:
         nominal, covered = percent(bands["coverage"]), percent(bands["covered"])
         notes.append(f"The {nominal} bands cover {covered} of the points.")
-    lines = [f"{name:<18}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
+    width = 1 + max(len(name) for name, *_ in rows)
+    lines = [f"{name:<{width}}" + "".join(f"{c:>11}" for c in cells) for name, *cells in rows]
     return "\n".join(lines + notes)
+
+
+def printable(text: str) -> str:
+    """A name from a file may hold control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -19,6 +19,7 @@ from mno_ext.cli.options import (
     add_model,
     add_output,
     add_seed,
+    assignment,
     count,
     data_file,
     level,
@@ -26,6 +27,8 @@ from mno_ext.cli.options import (
     probability,
     share,
 )
+from mno_ext.cli.reading import add_reading
+from mno_ext.data.formats.writer import HDF5_SUFFIXES
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
 from mno_ext.training.defaults import SECONDS
@@ -45,6 +48,27 @@ def _sweep(text: str) -> tuple[str, list[float]]:
             f"must be like n_u=4,8,16, for one of {', '.join(VARIABLES)}; got {text!r}"
         )
     return name, list(map(level if name == "noise" else count, values.split(",")))
+
+
+def _prediction_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in ("", ".csv", ".npz", *HDF5_SUFFIXES):
+        raise argparse.ArgumentTypeError(f"{text} must end in .csv, .npz, .h5 or .hdf5")
+    return Path(text)
+
+
+def _add_files(sub: argparse.ArgumentParser, count: str) -> None:
+    what = "a data file, a solver's files, or a table with a column for each parameter"
+    sub.add_argument("data", metavar="DATA", nargs=count, type=Path, help=what)
+    sub.add_argument(
+        "--set",
+        metavar="NAME=VALUE",
+        type=assignment,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="fix an input or a coordinate; part several values by commas",
+    )
+    add_reading(sub)
 
 
 class _Version(argparse.Action):
@@ -121,16 +145,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command(commands.evaluate)
     add_model(sub)
-    add_data(sub, "alpha, u, x and y")
+    _add_files(sub, "+")
     sub.add_argument("--json", action="store_true", help="print JSON, with errors as fractions")
     add_device(sub)
 
     sub = command(commands.predict)
     add_model(sub)
-    add_data(sub, "alpha, u and x")
-    add_output(
-        sub, "FILE", ".npz or .h5, for y, and for low and high if there are bands", data_file
-    )
+    _add_files(sub, "*")
+    add_output(sub, "FILE", ".csv for a row a point, or .npz or .h5 for arrays", _prediction_file)
     add_device(sub)
 
     sub = command(commands.study)

@@ -19,6 +19,7 @@ from mno_ext.cli.outputs import (
     RUN_FILES,
     error_table,
     prepare_outputs,
+    printable,
 )
 from mno_ext.data import Dataset, load_data
 from mno_ext.models import Surrogate
@@ -55,6 +56,8 @@ def train(arguments: Namespace) -> None:
     )
     if not writes:
         return
+    for reading in history.settings["inputs"] or () if arguments.quiet else ():
+        print(printable(reading))
     save_run(model, history, folder, overwrite)
     checkpoint.unlink(missing_ok=True)
     name = arguments.data.name
@@ -62,10 +65,11 @@ def train(arguments: Namespace) -> None:
     evaluation = validate(model, data, history.split) if report is None else report.model
     print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
     if model.bands is not None:
-        widths = ", ".join(f"{width:.3g}" for width in model.bands.half_width.tolist())
+        pairs = zip(model.bands.half_width.tolist(), model.schema.titles("y"), strict=True)
+        widths = printable(", ".join(f"{width:.3g} for {name}" for width, name in pairs))
         print(f"The {100 * model.bands.coverage:g}% bands are the prediction +- {widths}.")
     if report is not None:
-        print(f"\n{report.verdict}")
+        print(f"\n{printable(report.verdict)}")
 
 
 def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]:

@@ -18,34 +18,21 @@ CALL_SAMPLES = 512
 CALL_POINTS = 1 << 14
 
 
-def check_compatible(model: Surrogate, data: "Dataset") -> None:
-    """Refuse data of other shapes than the model's, by name."""
-    for name in ("alpha", "u", "x"):
-        expected, values = getattr(model, f"{name}_dim"), getattr(data, name)
-        if values is None:
-            if expected is not None:
-                raise ValueError(f"array {name} is missing; the model needs (..., {expected})")
-        elif values.shape[-1] != expected:
-            needed = f"no {name}" if expected is None else f"(..., {expected})"
-            raise ValueError(f"{name} has shape {tuple(values.shape)}; the model takes {needed}")
-    check_grids(model, alpha=data.alpha_shape, u=data.u_shape)
-    if data.y is not None and (data.channels or 1) != (model.channels or 1):
-        raise ValueError(
-            f"y has shape {tuple(data.y.shape)}, with {data.channels or 1} channel(s); "
-            f"the model gives {model.channels or 1}"
-        )
-
-
-def check_grids(model: Surrogate, **shapes: tuple[int, ...] | None) -> None:
-    """Refuse inputs on another grid than the model's, even one with as many values."""
-    for name, shape in shapes.items():
-        if shape and len(model.schema[name]) == 1:
-            (known,) = model.schema[name]
-            if known.is_field and tuple(size for size in shape if size > 1) != known.grid:
-                raise ValueError(
-                    f"{name} is on a grid of {tuple(shape)}, but the model takes a grid of "
-                    f"{known.shape}; resample {name} onto that grid"
-                )
+def align(model: Surrogate, data: "Dataset") -> "Dataset":
+    """`data` with the model's columns and sensors. Every use of a model on a dataset starts so."""
+    aligned = data.aligned_to(model.schema)
+    if model.scaling is None or model.schema.is_named("x"):
+        return aligned
+    # Without names, only its range shows whether the model was trained at these j / n.
+    ends = torch.stack([model.scaling.x.low, model.scaling.x.high]).expand(2, model.x_dim)
+    for quantity, span in aligned.schema.spans("x"):
+        places = ends[:, span] * (count := quantity.made_up or 0)
+        if count > 1 and ((places - places.round()).abs().max() > 1e-2 or places.max() >= count):
+            raise ValueError(
+                f"along {quantity} the data has {count} points without coordinates, and the model "
+                f"was trained on others; convert the data with --x, or --grid {quantity}=START:STOP"
+            )
+    return aligned
 
 
 @contextmanager

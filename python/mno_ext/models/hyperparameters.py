@@ -42,10 +42,11 @@ def grid(name: str, shape: Any) -> tuple[int, ...] | None:
 
 
 def with_grids(schema: Schema, alpha: Any = None, u: Any = None) -> Schema:
-    """`schema` with each unnamed input whose grid is given as one field on that grid."""
+    """`schema` with each unnamed input whose grid is given as fields on that grid."""
     for role, shape in (("alpha", alpha), ("u", u)):
         if shape and not schema.is_named(role):
-            schema = schema.having(role, [Quantity(shape=shape, is_field=True)])
+            field = Quantity(shape=shape, is_field=True)
+            schema = schema.having(role, [field] * (schema.size(role) // field.size))
     return schema
 
 

@@ -138,7 +138,8 @@ class OperatorModel(pipeline.Factorized):
     def _network(self, name: str, own: nn.Module | None, inputs: int | None, outputs: int) -> Any:
         index = ("alpha", "u", "x").index(name)
         grid = (self.alpha_shape, self.u_shape, None)[index]
-        if grid is not None and math.prod(grid) != inputs:
+        size = getattr(self, f"{name}_dim")  # DeepONet-C's branch reads more than that
+        if grid is not None and (not inputs or inputs != size or inputs % math.prod(grid)):
             raise ValueError(
                 f"{name}_shape {grid} has {math.prod(grid)} values, but the {name}_branch of this "
                 f"{type(self).__name__} reads {inputs or 'none'}"
@@ -151,7 +152,9 @@ class OperatorModel(pipeline.Factorized):
             return own
         width, depth = (n if isinstance(n, int) else n[index] for n in (self.width, self.depth))
         if grid is not None:
-            return ConvBranch(grid, outputs, width, depth, self.activation)
+            return ConvBranch(
+                grid, outputs, width, depth, self.activation, inputs // math.prod(grid)
+            )
         return MLP(inputs, outputs, width, depth, self.activation)
 
     def _set_periodicity(self) -> None:

@@ -99,6 +99,7 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
     """The value for `model.statistics`; None if the training data has fewer than two tasks."""
     if model.alpha_dim is None or not len(split.validation):
         return None
+    data = data.aligned_to(model.schema)
     weights, model, ids = fingerprint(model), frozen(model), data.task_ids()
     assert model.scaling is not None and model.scaling.alpha is not None
     affine = model.scaling.alpha

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Bands, Surrogate
-from mno_ext.models.datasets import check_compatible, output_chunks
+from mno_ext.models.datasets import align, output_chunks
 from mno_ext.models.records import fingerprint
 from mno_ext.training.seen import refuse_seen
 
@@ -80,7 +80,7 @@ def calibrate(
     least = tasks_needed(coverage)
     if data.y is None:
         raise ValueError("array y is missing; calibration needs it")
-    check_compatible(model, data)
+    data = align(model, data)
     counted = data.counted_samples()
     samples = counted if samples is None else counted[torch.isin(counted, samples)]
     ids, units = _units(data, model.alpha_dim is not None)

@@ -1,13 +1,13 @@
 """What a model, and each member of it, takes from the data before the first step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
-from mno_ext.models.hyperparameters import with_grids
 from mno_ext.models.rebuilding import surrogates_in, tensors_under
 from mno_ext.models.scaling import read_scaling
 from mno_ext.models.wrapper import with_members
@@ -27,7 +27,7 @@ def take_from_data(
     model: Surrogate, data: Dataset, train: Tensor, unlabelled: Sequence[Dataset]
 ) -> None:
     """The schema, the shared points, and a scaling or wider training ranges."""
-    schema = with_grids(model.schema, data.alpha_shape, data.u_shape)
+    schema = replace(data.schema, samples={})
     points = _shared_points(data)
     for each in learners(model):
         each.schema = schema

@@ -10,7 +10,6 @@ import torch
 
 from mno_ext.data import Dataset
 from mno_ext.models import MODELS, OperatorModel, Surrogate
-from mno_ext.models.datasets import check_compatible
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
 from mno_ext.training.loss import Loss
@@ -70,7 +69,6 @@ class Options:
             names = ", ".join(self.architecture)
             raise ValueError(f"{names}: give this to the model's class, not to fit")
         else:
-            check_compatible(model, data)
             self._check_trainable(model)
 
     def _check_trainable(self, model: Surrogate) -> None:

@@ -1,6 +1,7 @@
 """One run of `fit`: its choices, its set-up and its end."""
 
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.stream import needs_streaming
 from mno_ext.models import ConvBranch, OperatorModel, Surrogate
 from mno_ext.models.configuration import summarize
-from mno_ext.models.datasets import check_compatible
+from mno_ext.models.datasets import align
 from mno_ext.models.records import fingerprint
 from mno_ext.training import defaults, knowledge, seen, start
 from mno_ext.training.budget import Budget
@@ -29,6 +30,7 @@ from mno_ext.training.objective import Objective
 from mno_ext.training.options import Options
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
+from mno_ext.training.scaling import input_readings
 from mno_ext.training.soap import Soap
 
 _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -49,7 +51,8 @@ class Run:
         processes: Processes,
         checkpoints: Checkpoints,
     ) -> None:
-        self.data, self.options, self.budget, self.device = data, options, budget, device
+        data = align(model, data) if isinstance(model, Surrogate) else data
+        self.data, self.budget, self.device = data, budget, device
         self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
         self.split, self.held = _split(data, model, options)
         cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
@@ -61,6 +64,9 @@ class Run:
             model = defaults.new_model(
                 model, data, self.split.train, options.architecture, size, convolutions
             )
+            self.data = data = align(model, data)  # a grid may be given to the model alone
+        equations = [replace(e, data=e.data.aligned_to(data.schema)) for e in options.equations]
+        self.options = replace(options, physics=equations)
         self.model, self.architecture = model, summarize(model.config)
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
         if self.origin is not None:
@@ -72,7 +78,9 @@ class Run:
             settings = self._settings()
             for name, value in settings.pop("architecture").items():
                 settings[f"the model's {name}" if name in settings else name] = value
-            checkpoints.identify(describe_data(data), settings, cores)
+            meaning = replace(data.schema, reading=None, samples={}).to_bytes()
+            described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
+            checkpoints.identify(described, settings, cores)
 
     def complete(self) -> tuple[Surrogate, History]:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
@@ -88,8 +96,9 @@ class Run:
         rate = self.recipe.learning_rate
         if self.origin is not None and options.learning_rate is None:
             rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
+        readings = input_readings(self.data, self.split.train) if self.origin is None else []
         if speaks := options.progress and processes.rank == 0:
-            print(f"Validating on {self.split.description}.", file=sys.stderr)
+            print(*readings, f"Validating on {self.split.description}.", sep="\n", file=sys.stderr)
             if options.resume:
                 found = (
                     f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
@@ -105,6 +114,7 @@ class Run:
         model = finish(self.model, self.data, self.split, self.held, options)
         settings = self._settings() | {
             "learning_rate": rate,
+            "inputs": readings or None,
             "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
             "device": str(self.device),
             "threads": torch.get_num_threads(),
@@ -119,8 +129,6 @@ class Run:
         seed = options.seed + (processes.rank << 32)
         unlabelled, learners = [each.data for each in options.equations], knowledge.learners(model)
         new = [each for each in learners if each.scaling is None]
-        for each in unlabelled:
-            check_compatible(model, each)
         knowledge.take_from_data(model, data, split.train, unlabelled)
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             knowledge.take_from_checkpoint(model, saved["model"])

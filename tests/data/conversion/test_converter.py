@@ -148,7 +148,7 @@ def test_tall_tables_that_need_more_said():
 
 def test_labels_keep_their_spelling_and_their_order():
     Path("a.csv").write_text("kind,p\n3E6,1\n77,2\nN87,3\n")
-    with pytest.raises(ValueError, match="pass --labels kind$"):
+    with pytest.raises(ValueError, match=r"pass --labels kind$"):
         converted(["a.csv"], alpha="kind", y="p")
     with pytest.raises(ValueError, match="holds '77'"):
         converted(["a.csv"], alpha="kind", y="p", labels={"kind": ["3E6", "N87"]})

@@ -15,7 +15,7 @@ from mno_ext.analysis.inversion.search import STEP_LENGTHS, Mode, Search
 from mno_ext.analysis.prediction import predict
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel, Surrogate, TaskStatistics
-from mno_ext.models.datasets import check_compatible, check_grids
+from mno_ext.models.datasets import align
 from mno_ext.models.hyperparameters import count
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
@@ -152,11 +152,15 @@ def invert_tasks(
 ) -> Iterator[Inversion]:
     """`invert` for each task of `data` in turn, with its y as the readings.
 
-    The data's alpha, if it has one, only tells which samples belong together.
+    The data's alpha, if it has one, only tells which samples belong together. A list of `noise`
+    follows the data's channels.
     """
     if data.y is None:
         raise ValueError("array y is missing; it holds the readings")
-    check_grids(model, u=data.u_shape)
+    wanted = model.schema.having("alpha", data.schema.alpha)
+    if isinstance(noise, list) and len(noise) == data.channels == model.channels:
+        noise = [noise[channel] for channel in data.alignment_to(wanted).channels]
+    data = data.aligned_to(wanted)
     samples, ids = data.counted_samples(), data.task_ids()
     if data.layout == "grouped":
         ids = torch.arange(len(data)) // data.sample_shape[1]
@@ -190,7 +194,7 @@ def _experiments(
     mask = mask.cpu().expand(len(y), -1) if mask.ndim == 1 else mask.cpu()
     try:
         data = Dataset(alpha=y.new_zeros(len(y), model.alpha_dim or 0), u=u, x=x, y=y, mask=mask)
-        check_compatible(model, data)
+        align(model, data)
     except ValueError as error:
         raise ValueError(f"{error} (y is the observed array)") from None
     if not mask.any():

@@ -10,7 +10,7 @@ from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate
-from mno_ext.models.datasets import check_compatible
+from mno_ext.models.datasets import align
 
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
@@ -71,6 +71,7 @@ class Comparison:
     def _channel_verdict(self) -> str:
         """The overall error hides a small channel, so name the worst and those that were lost."""
         channels = range(len(self.model.channel_rmse))
+        names = [channel["name"] for channel in self.model.to_dict()["channels"]]
         if len(channels) == 1:
             return ""
         text, defined = (
@@ -80,9 +81,10 @@ class Comparison:
         if defined:
             worst = max(defined, key=lambda channel: headline(self.model, channel))
             best = self._best(worst)
-            text += f" On its worst channel, {worst}, the model has {_shown(self.model, worst)} "
-            text += f"and {best.name.lower()} {_shown(best.evaluation, worst)}."
-        if lost := [str(c) for c in channels if self.winner(c)]:
+            text += f" On its worst channel, {names[worst]}, the model has "
+            text += f"{_shown(self.model, worst)} and {best.name.lower()} "
+            text += f"{_shown(best.evaluation, worst)}."
+        if lost := [names[c] for c in channels if self.winner(c)]:
             text += f" Channels on which a baseline does at least as well: {', '.join(lost)}."
         return text
 
@@ -111,19 +113,20 @@ def validate(model: Surrogate, data: Dataset, split: Split) -> Evaluation:
     """The errors on `scored_samples`. It does not warn: they may well lie beyond the others."""
     if data.y is None:
         raise ValueError("array y is missing; a comparison needs it")
-    check_compatible(model, data)
+    data = align(model, data)
     if max(split.train.max(), split.validation.max()) >= len(data):
         raise ValueError(f"the split is of other data: this has only {len(data)} samples")
     samples, cautions = scored_samples(data, split), Cautions()
     chunks = predict_chunks(model, data, samples, cautions)
-    return score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+    evaluation = score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+    return replace(evaluation, schema=data.schema)
 
 
 def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
     """Score a fitted model and the baselines on `split`, which is its `History.split`."""
     if model.scaling is None:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")
-    evaluation = validate(model, data, split)
+    evaluation, data = validate(model, data, split), align(model, data)
     baselines, notes = fit_baselines(
         data, replace(split, validation=evaluation.samples), model.scaling
     )

@@ -3,7 +3,9 @@
 import base64
 import io
 import os
+from bisect import bisect_right
 from importlib import resources
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +17,8 @@ from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
+from mno_ext.models.datasets import align
+from mno_ext.schema import ROLES, title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +43,7 @@ def write_report(
     from mno_ext.analysis.report import plots
 
     with atomic_write(path, overwrite=overwrite) as temporary:
-        comparison = compare(model, data, history.split)
+        comparison, data = compare(model, data, history.split), align(model, data)
         evaluation = comparison.model
         relative = evaluation.relative_l2["mean"] is not None
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -51,6 +55,7 @@ def write_report(
             history=history,
             comparison=comparison,
             methods=_methods(comparison, history),
+            quantities=_quantities(data),
             losses=plots.loss_figure(history),
             tasks=_tasks(data, evaluation) if relative else None,
             cases=_cases(model, data, evaluation),
@@ -123,7 +128,9 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
         counted = slice(None) if chunk.mask is None else chunk.mask[0]
         truth, predicted = chunk.y.reshape(predicted.shape)[0, counted], predicted[0, counted]
         errors = evaluation.channel_errors[row].tolist()
-        titles = [f"channel {c}: {percent(errors[c])}" * (len(channels) > 1) for c in channels]
+        titles = [
+            f"{n}: {percent(e)}" for n, e in zip(data.schema.titles("y"), errors, strict=True)
+        ]
         fields = {titles[c]: (truth[:, c], predicted[:, c]) for c in shown}
         cases.append(
             {
@@ -131,7 +138,7 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
                 "error": float(evaluation.errors[row]),
                 "place": _place(data, int(sample)),
                 "alpha": _alpha_text(data, sample),
-                "figure": plots.field_figure(chunk.x.flatten(0, -2)[counted], fields),
+                "figure": plots.field_figure(chunk.x.flatten(0, -2)[counted], fields, data.schema),
             }
         )
     return cases
@@ -140,12 +147,35 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
 def _place(data: Dataset, sample: int) -> str:
     """The sample as an index into the user's array."""
     index = divmod(sample, data.sample_shape[1]) if len(data.sample_shape) == 2 else (sample,)
-    return f"y[{', '.join(map(str, index))}]"
+    names = [
+        f"{heading} {runs[bisect_right([*accumulate(count for _, count in runs)], sample)][0]}"
+        for heading, runs in data.schema.samples.items()
+        if sum(count for _, count in runs) == len(data)
+    ]
+    return ", ".join([f"y[{', '.join(map(str, index))}]", *names])
 
 
 def _alpha_text(data: Dataset, sample: Tensor) -> str:
     alpha = data.take(sample[None]).alpha
     if alpha is None:
         return ""
-    shown = ", ".join(f"{value:.4g}" for value in alpha[0, :_LISTED_ALPHA].tolist())
-    return f"({shown}{', …' if alpha.shape[1] > _LISTED_ALPHA else ''})"
+    shown = []
+    for quantity, span in data.schema.spans("alpha"):
+        values, names = alpha[0, span].tolist(), data.schema.titles("alpha")[span]
+        if quantity.labels:
+            shown.append(f"{quantity} = {quantity.labels[values.index(max(values))]}")
+        else:
+            shown += [f"{name} = {value:.4g}" for name, value in zip(names, values, strict=True)]
+    return ", ".join(shown[:_LISTED_ALPHA]) + ", …" * (len(shown) > _LISTED_ALPHA)
+
+
+def _quantities(data: Dataset) -> dict[str, str]:
+    """For each named array, its quantities with their units and sizes."""
+    return {
+        role: ", ".join(
+            title(str(each), each.unit) + f" ({' x '.join(map(str, each.grid))})" * (each.size > 1)
+            for each in data.schema[role]
+        )
+        for role in ROLES
+        if data.schema.is_named(role)
+    }

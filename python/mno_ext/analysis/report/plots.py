@@ -114,10 +114,8 @@ def literal(text: str) -> str:
 def _proportion(points: np.ndarray, schema: Schema, axes: list[int]) -> float | None:
     """The domain's second extent over its first, if the two are lengths in one unit."""
     counts = [each.made_up for each in schema.x for _ in range(each.size)]
-    names, units, cells = (
-        [column[axis] for axis in axes]
-        for column in (schema.columns("x"), schema.units("x"), counts)
-    )
+    names, units = schema.columns("x"), [schema.units("x")[axis] for axis in axes]
+    names, cells = [names[axis] for axis in axes], [counts[axis] for axis in axes]
     if units[0] != units[1] or any(map(_TIME.match, names)) or bool(cells[0]) != bool(cells[1]):
         return None
     width, height = np.ptp(points, axis=0) * [count or 1 for count in cells]

@@ -158,6 +158,8 @@ class _Reading:
                 request = self._as_trained(catalog, request, recorded["gives"])
             else:
                 self._by_name()
+            if paths and not self.specs:
+                raise _Lacking(f"the model reads none of {listed(self.arrays)} in {paths[0]}")
             request = self._completed(request)
             if self.supplied:
                 save_arrays(self.supplied, supplied := Path(folder, _SUPPLIED))

@@ -1,0 +1,51 @@
+"""The options that say how a solver's files are opened."""
+
+import codecs
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from typing import Any
+
+from mno_ext.cli.options import checked
+from mno_ext.data.conversion import ReadOptions
+
+
+def _encoding(text: str) -> str:
+    "".encode(text)
+    return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text
+
+
+def _delimiter(text: str) -> str:
+    if len(character := {"tab": "\t", "space": " "}.get(text, text)) != 1:
+        raise ValueError(text)
+    return character
+
+
+def add_reading(sub: ArgumentParser) -> None:
+    add = sub.add_argument_group("reading").add_argument
+    add(
+        "--allow-pickle",
+        action="store_const",
+        const=True,
+        help="open pickled data, which can run code",
+    )
+    add(
+        "--encoding",
+        type=checked(_encoding, "like cp1252"),
+        help="of a table; default: UTF-8",
+    )
+    add(
+        "--delimiter", metavar="CHAR", type=checked(_delimiter, "like ';'"), help="or tab, or space"
+    )
+    add("--decimal", metavar="MARK", choices=(".", ","), help="a table's decimal mark: . or ,")
+    add(
+        "--header",
+        metavar="LINE",
+        type=checked(int, "a line number from 0", lambda line: line >= 0),
+        help="of the names; 0 for none",
+    )
+
+
+def read_options(arguments: Namespace) -> dict[str, Any]:
+    """Those of `ReadOptions` that the user gave."""
+    given = {each.name: getattr(arguments, each.name, None) for each in fields(ReadOptions)}
+    return {name: value for name, value in given.items() if value is not None}
