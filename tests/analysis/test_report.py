@@ -148,7 +148,7 @@ def test_the_verdict_names_a_subsample_and_lost_channels(monkeypatch):
     )
     verdict = replace(found, model=better).verdict
     assert verdict.startswith("The model beats all three baselines")
-    assert "a random 50 of 108 samples" in verdict and verdict.endswith("at least as well: 1.")
+    assert "a random 50 of 108 samples" in verdict and verdict.endswith("at least as well: y[1].")
     assert f"worst channel, 1, the model has {percent(2 * headline(kernel, 1))}" in verdict
 
 
