@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 INPUTS = ("alpha", "u")
 ROLES = (*INPUTS, "x", "y")
 # `T [K]` or `T (K)`, but neither the index in `U[0]` nor the argument in `u(t)`.
-_UNIT_IN_NAME = re.compile(r"(.*?\S)(?:\s*\[(?!\d+\]$)([^][]+)\]|\s+\((.+)\))")
+_UNIT_IN_NAME = re.compile(r"(.*?\S)(?:\s*\[(?!-?\d[-\d,]*\]$)([^][]+)\]|\s+\((.+)\))")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|training|test|testing|validation)(?![a-z])", re.I)
 
 
@@ -25,6 +25,19 @@ def split_unit(name: str) -> tuple[str, str | None]:
 def stem(name: str) -> str:
     """What two names for one quantity share: all but a unit, and a word like `train` or `test`."""
     return _SPLIT_IN_NAME.sub("train", split_unit(name)[0])
+
+
+def is_time(name: str) -> bool:
+    """Whether a coordinate is called as times usually are."""
+    return bool(re.match(r"(t|time|times|\w*_time)(?![a-z])", name, re.IGNORECASE))
+
+
+def find_name(name: str, names: Collection[str]) -> str | None:
+    """`name`, or else the only one of `names` with its stem."""
+    if name in names:
+        return name
+    similar = [other for other in names if stem(other) == stem(name)]
+    return similar[0] if len(similar) == 1 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,4 +240,6 @@ class Schema:
 
 def title(name: str, unit: str | None) -> str:
     """A name with its unit, once."""
-    return name if unit in (None, split_unit(name)[1]) else f"{split_unit(name)[0]} [{unit}]"
+    if unit in (None, split_unit(name)[1]):
+        return name
+    return f"{split_unit(name)[0] if name.endswith(']') else name} [{unit}]"

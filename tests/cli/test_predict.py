@@ -72,6 +72,7 @@ def test_values_that_are_set_and_a_table_of_parameters(trained):
     found = trained.table("new.csv")
     assert found.groupby("sample")["nu"].first().tolist() == [1.5, 0.7, 1.5] and len(found) == 96
     one = trained.table("--set nu=1.5")
+    assert found.pop("case").unique().tolist() == ["b", "a", "c"]
     np.testing.assert_allclose(one, found[:32], atol=1e-3)
     later = trained.table("new.csv --set t=0.5,0.6")
     assert set(later["t"]) == {0.5, 0.6} and len(later) == 3 * 2 * 8

@@ -63,6 +63,24 @@ def test_scattered_sensors():
         transfer(here[((here - 0.5) ** 2).sum(1) > 0.09], there, "xy")
 
 
+def test_sensors_on_a_curve_and_a_grid_with_rounding():
+    def ring(count):
+        angle = np.linspace(0, 2 * np.pi, count, endpoint=False)
+        return np.c_[np.cos(angle), np.sin(angle)] / 2 + 0.5
+
+    here, there = ring(300), ring(64)
+    assert abs(moved(smooth(here), here, there) - smooth(there)).max() < 0.01
+    here, there = grid(np.linspace(0, 1, 200), EVEN), grid(*[np.linspace(0, 1, 15)] * 2)
+    here = here + 1e-9 * np.random.default_rng(0).normal(size=here.shape)
+    assert abs(moved(smooth(here), here, there) - smooth(there)).max() < 1e-3
+
+
+def test_each_sample_must_be_resolved_whatever_the_others_hold():
+    here = np.linspace(0, 1, 33)
+    with pytest.raises(Unreachable, match="do not resolve its values"):
+        moved(np.c_[[300, 350]] + np.sin(90 * here), here[:, None], EVEN[:, None])
+
+
 def test_a_jump_does_not_ring_and_a_positive_function_stays_so():
     here = np.linspace(0, 1, 77)
     values = np.stack([np.where(here < 0.4, 3.0, 12.0), np.where(abs(here - 0.5) < 0.02, 1, 1e4)])

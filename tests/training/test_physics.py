@@ -54,3 +54,20 @@ def test_bad_residuals(residual, columns, message):
     physics = Physics(residual, mno.Dataset(**decay() | {"x": torch.rand(5, columns), "y": None}))
     with pytest.raises(ValueError, match=message):
         mno.fit(mno.Dataset(**decay()), steps=1, physics=physics, **TINY)
+
+
+def test_default_features_do_not_damage_a_second_order_residual():
+    torch.manual_seed(0)
+    x, k = torch.linspace(0, 1, 64)[:, None], torch.pi * torch.arange(1, 4)
+    u, new = torch.randn(300, 3), torch.randn(100, 3)
+    solutions = (torch.sin(k * x) / k**2).T
+
+    def poisson(model, alpha, u, x):
+        inside = model.derivative(alpha, u, x, (2,)) + u @ torch.sin(k * x).T
+        return inside, model(alpha, u, torch.tensor([[0.0], [1.0]]))
+
+    ten = mno.Dataset(u=u[:10], x=x, y=u[:10] @ solutions)
+    physics = mno.Physics(poisson, mno.Dataset(u=u, x=x))
+    model = mno.fit(ten, steps=300, seed=1, physics=physics, progress=False)
+    assert model.fourier_features == 8
+    assert mno.evaluate(model, mno.Dataset(u=new, x=x, y=new @ solutions)).errors.mean() < 0.01

@@ -17,6 +17,7 @@ def read_for(
     values: Mapping[str, Any] | None = None,
     *,
     outputs: bool = False,
+    grids: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
     """The samples in one or more files, read as the model's training files were.
@@ -26,7 +27,8 @@ def read_for(
             gives no points, they are the model's training points.
         values: Inputs and coordinates by name, in place of those in the files.
         outputs: Whether the files' outputs are needed, as for `evaluate`.
-        options: Those of `ReadOptions`, in place of the ones that the training files had.
+        grids, options: A `Grid` by axis, and the arguments of `ReadOptions`, in place of the ones
+            that the training files had.
     """
     from mno_ext.data.conversion.rereading import read_like
 
@@ -38,4 +40,4 @@ def read_for(
     if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
         raise TypeError(f"data must be a Dataset, or the names of files; got {type(data).__name__}")
     points = None if model.points is None else model.points.numpy()
-    return read_like(model.schema, points, paths, values or {}, options, outputs)
+    return read_like(model.schema, points, paths, values or {}, grids or {}, options, outputs)

@@ -20,9 +20,9 @@ from mno_ext.cli.options import (
     finite,
 )
 from mno_ext.cli.outputs import prepare_outputs, printable
-from mno_ext.cli.reading import add_reading, read_options
+from mno_ext.cli.reading import add_grid, add_reading, read_options
 from mno_ext.data import conversion
-from mno_ext.data.conversion import Axis, Grid, ReadOptions, Request, parse_axis
+from mno_ext.data.conversion import Axis, ReadOptions, Request, parse_axis
 from mno_ext.data.conversion.specs import ARRAY_ROLES
 
 _MAX_LISTED = 60
@@ -117,12 +117,6 @@ def _stride(text: str) -> Axis:
     return Axis(name, slice(None, None, count(step)))
 
 
-def _grid(text: str) -> tuple[str, Grid]:
-    name, numbers = text.split("=")
-    start, stop, *size = numbers.split(":")
-    return name, Grid(finite(start), finite(stop), *(count(part) for part in size))
-
-
 def _sensors(text: str) -> tuple[str, float]:
     name, value = text.rsplit("=", 1)
     return name, finite(value)
@@ -176,13 +170,8 @@ def add_commands(subparsers: Any) -> None:
         add(option, metavar=metavar, type=assignment, help=meaning, **several)
 
     add = sub.add_argument_group("axes").add_argument
+    add_grid(add)
     for option, metavar, parse, meaning in (
-        (
-            "--grid",
-            "AXIS=START:STOP[:SIZE]",
-            checked(_grid, "like x=0:1"),
-            "even coordinates, ends included",
-        ),
         (
             "--slice",
             "AXIS=START:STOP",

@@ -24,7 +24,8 @@ def read_data(model: Surrogate, arguments: Namespace, outputs: bool) -> Dataset:
     values = dict(arguments.set)
     if len(values) < len(arguments.set):
         raise ValueError("--set names a quantity twice")
-    return read_for(model, arguments.data, values, outputs=outputs, **read_options(arguments))
+    options = read_options(arguments) | {"grids": dict(arguments.grid)}
+    return read_for(model, arguments.data, values, outputs=outputs, **options)
 
 
 def _run(path: Path) -> None:

@@ -27,7 +27,7 @@ from mno_ext.cli.options import (
     probability,
     share,
 )
-from mno_ext.cli.reading import add_reading
+from mno_ext.cli.reading import add_grid, add_reading
 from mno_ext.data.formats.writer import HDF5_SUFFIXES
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
@@ -68,6 +68,7 @@ def _add_files(sub: argparse.ArgumentParser, count: str) -> None:
         default=[],
         help="fix an input or a coordinate; part several values by commas",
     )
+    add_grid(sub.add_argument)
     add_reading(sub)
 
 

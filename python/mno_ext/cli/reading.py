@@ -2,11 +2,12 @@
 
 import codecs
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from mno_ext.cli.options import checked
-from mno_ext.data.conversion import ReadOptions
+from mno_ext.cli.options import checked, count, finite
+from mno_ext.data.conversion import Grid, ReadOptions
 
 
 def _encoding(text: str) -> str:
@@ -18,6 +19,24 @@ def _delimiter(text: str) -> str:
     if len(character := {"tab": "\t", "space": " "}.get(text, text)) != 1:
         raise ValueError(text)
     return character
+
+
+def _grid(text: str) -> tuple[str, Grid]:
+    name, numbers = text.split("=")
+    start, stop, *size = numbers.split(":")
+    return name, Grid(finite(start), finite(stop), *(count(part) for part in size))
+
+
+def add_grid(add_argument: Callable[..., Any]) -> None:
+    add_argument(
+        "--grid",
+        metavar="AXIS=START:STOP[:SIZE]",
+        type=checked(_grid, "like x=0:1"),
+        nargs="+",
+        action="extend",
+        default=[],
+        help="even coordinates, ends included",
+    )
 
 
 def add_reading(sub: ArgumentParser) -> None:

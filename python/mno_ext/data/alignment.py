@@ -156,14 +156,17 @@ class Alignment:
         if not (here and there and here[2] == there[2]):
             raise ValueError(
                 f"{name} is in {given}, but {self.owner} has it in {wanted}; convert its values, "
-                f"or if these are one unit, pass --unit '{stem(name)}={wanted}'"
+                f"or if these are one unit, give `mno convert` --unit '{stem(name)}={wanted}'"
             )
         import cftime
 
         # The second date is far from the first, so that their difference keeps its digits.
         calendar, span = here[2] or "standard", 3600
-        dates = cftime.num2date([0, span], here[1], calendar)
-        start, stop = map(float, cftime.date2num(dates, there[1], calendar))
+        try:
+            dates = cftime.num2date([0, span], here[1], calendar)
+            start, stop = map(float, cftime.date2num(dates, there[1], calendar))
+        except ValueError as error:
+            raise ValueError(f"{name} cannot go from {given} to {wanted}: {error}") from None
         return lambda values: start + values * (stop - start) / span
 
     def _labels(self, name: str, given: Sequence[str], wanted: Sequence[str]) -> Change | None:
@@ -236,7 +239,7 @@ class Alignment:
             raise ValueError(
                 f"{name} has {_extent(given)}, but {self.owner} takes {_extent(wanted)}; to be "
                 "interpolated, it needs the positions of its sensors in both, from --x, --grid or "
-                "--sensors-at"
+                "--sensors-at of `mno convert`"
             )
         if not here and free[0] == sorted(free[0]):
             return None
@@ -321,7 +324,8 @@ def _is_anonymous(role: str, own: list[_Held], other: list[_Held]) -> bool:
     if role != "x" and all(re.fullmatch(rf"{role}(\[\d+\])?", str(each)) for each, _ in own):
         return role != "alpha" or first.size > 1  # one number may well be called alpha
     is_matrix = first.size > 1 and not (first.labels or first.entries or first.is_field)
-    return len(own) == 1 < len(other) and is_matrix
+    is_known = is_matrix and not {str(each) for each, _ in other}.isdisjoint(first.columns())
+    return len(own) == 1 < len(other) and is_matrix and not is_known
 
 
 def _has_named_columns(given: _Held, wanted: _Held) -> bool:

@@ -11,12 +11,13 @@ Transfer = Callable[[np.ndarray], np.ndarray]
 
 # Sensors this close, as a share of their spacing, are the same but for rounding.
 SAME_PLACE = 2e-3
+ROUNDING = 1e-5  # of a coordinate, as a share of its extent
 # The widest gap between given sensors, over the wanted ones' gap. Chebyshev points have 1.57 for
 # as many even ones, and every second point has 2.
 WIDEST_GAP = 1.9
 # Unless the given sensors are this much finer, the values must show that they are resolved:
 # interpolants of two orders may differ by this share of the values' spread.
-FINE, DOUBT = 1.5, 0.03
+FINE, DOUBT = 1.5, 0.04
 NEIGHBOURS_PER_AXIS = 12
 
 
@@ -40,7 +41,7 @@ def transfer(given: np.ndarray, wanted: np.ndarray, names: Sequence[str]) -> Tra
     def move(values: np.ndarray) -> np.ndarray:
         values = values[:, sorting].reshape(len(values), *map(len, axes))
         for axis, step in enumerate(steps, 1):
-            values = step(values.swapaxes(0, axis)).swapaxes(0, axis)
+            values = np.moveaxis(step(np.moveaxis(values, axis, 0)), 0, axis)
         return values.reshape(len(values), -1)[:, new_order]
 
     return move
@@ -48,11 +49,21 @@ def transfer(given: np.ndarray, wanted: np.ndarray, names: Sequence[str]) -> Tra
 
 def _grid(points: np.ndarray) -> tuple[Sequence[np.ndarray], np.ndarray] | None:
     """If the points fill a grid: its rising axes, and each point's row-major place on it."""
-    axes, indices = zip(*(np.unique(c, return_inverse=True) for c in points.T), strict=True)
+    axes, indices = zip(*map(_levels, points.T), strict=True)
     if math.prod(map(len, axes)) != len(points):
         return None
     places = np.asarray(np.ravel_multi_index(indices, [len(axis) for axis in axes]))
     return (axes, places) if len(np.unique(places)) == len(points) else None
+
+
+def _levels(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like `np.unique` with its inverse, but positions that differ by rounding are one."""
+    values, indices = np.unique(positions, return_inverse=True)
+    gaps = np.diff(values)
+    is_new = np.r_[True, gaps > ROUNDING * np.ptp(values)]
+    if is_new.all() or gaps[~is_new[1:]].max() > SAME_PLACE * gaps[is_new[1:]].min():
+        return values, indices  # a mesh that is truly so fine in places
+    return values[is_new], (is_new.cumsum() - 1)[indices]
 
 
 def _gaps(axis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -62,7 +73,7 @@ def _gaps(axis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _along(given: np.ndarray, wanted: np.ndarray, name: str) -> Transfer:
-    """Along the first axis of the values, between rising positions."""
+    """Along the first axis of values (sensors, samples, ...), between rising positions."""
     nearest = np.interp(wanted, given, np.arange(len(given))).round().astype(int)
     before, after = _gaps(wanted)
     if (abs(given[nearest] - wanted) <= SAME_PLACE * np.minimum(before, after)).all():
@@ -121,11 +132,14 @@ def _limited(
 
 
 def _check_resolved(found: np.ndarray, other: np.ndarray, where: str) -> None:
-    doubt, spread = (found - other).std(), found.std()
-    if doubt > DOUBT * spread + 1e-6 * abs(found).max():
+    """Each sample of values (sensors, samples, ...), unless it is negligible beside the others."""
+    axes = (0, *range(2, found.ndim))
+    doubt, spread = (found - other).std(axes), found.std(axes)
+    spread = np.maximum(spread, 1e-2 * np.median(spread) + 1e-4 * abs(found).max(axes))
+    if (doubt > DOUBT * spread).any():
         raise Unreachable(
             f"do not resolve its values{where}: between them, two interpolants differ by "
-            f"{100 * doubt / spread:.0f}% of its variation"
+            f"{100 * np.nanmax(doubt / spread):.0f}% of its variation"
         )
 
 
@@ -135,7 +149,7 @@ def _scattered(
     origin, axes = wanted.min(0), given.shape[1]
     here, there = (given - origin) / extent, (wanted - origin) / extent
     distance, nearest = scipy.spatial.KDTree(here).query(there)
-    ranks = [min(2, len(there)), min(2 * axes + 1, len(there))]
+    ranks = [min(2, len(there)), min(4 * axes + 1, len(there))]
     closest, spacing = scipy.spatial.KDTree(there).query(there, ranks)[0].T
     if (distance <= SAME_PLACE * closest + 1e-6).all():
         return lambda values: values[:, nearest]
@@ -149,15 +163,17 @@ def _scattered(
     here, distinct = np.unique(here, axis=0, return_index=True)
 
     def move(values: np.ndarray) -> np.ndarray:
-        def interpolant(kernel: str, degree: int) -> np.ndarray:
-            options = {"neighbors": NEIGHBOURS_PER_AXIS * axes, "kernel": kernel, "degree": degree}
+        def interpolant(kernel: str, degree: int, count: int) -> np.ndarray:
+            options = {"neighbors": count * axes, "kernel": kernel, "degree": degree}
             return scipy.interpolate.RBFInterpolator(here, values[:, distinct].T, **options)(there)
 
         try:
-            found, other = interpolant("cubic", 2).T, interpolant("thin_plate_spline", 1).T
-        except ValueError:  # LinAlgError is one
-            raise Unreachable("lie too nearly on a line or a surface to interpolate") from None
+            found = interpolant("cubic", 2, NEIGHBOURS_PER_AXIS)
+            other = interpolant("thin_plate_spline", 1, NEIGHBOURS_PER_AXIS)
+        except ValueError:  # on a curve or a surface, the polynomials are not independent
+            found, other = (interpolant("linear", 0, n) for n in (NEIGHBOURS_PER_AXIS, 2))
         _check_resolved(found, other, "")
+        found, other = found.T, other.T
         low, high = values.min(1, keepdims=True), values.max(1, keepdims=True)
         slack = 2 * abs(found - other)  # a smooth peak may lie between the sensors
         floor, ceiling = np.where(low >= 0, 0, -np.inf), np.where(high <= 0, 0, np.inf)

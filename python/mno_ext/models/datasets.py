@@ -21,6 +21,8 @@ CALL_POINTS = 1 << 14
 def align(model: Surrogate, data: "Dataset") -> "Dataset":
     """`data` with the model's columns and sensors. Every use of a model on a dataset starts so."""
     aligned = data.aligned_to(model.schema)
+    if isinstance(aligned.y, Tensor) and aligned.channels != model.channels:  # one of them is 1
+        aligned.y = aligned.y[..., None] if model.channels else aligned.y[..., 0]
     if model.scaling is None or model.schema.is_named("x"):
         return aligned
     # Without names, only its range shows whether the model was trained at these j / n.

@@ -97,6 +97,8 @@ def _same_sensors(one: Quantity, other: Quantity) -> bool:
         return False
     if any(getattr(one, n) != getattr(other, n) for n in ("sensor_units", "made_up", "entries")):
         return False
+    if not (one.sensors and other.sensors):
+        return True
     return one.sensors.keys() == other.sensors.keys() and all(
         at.shape == other.sensors[name].shape
         and np.allclose(at, other.sensors[name], rtol=0, atol=1e-6 * np.ptp(at))

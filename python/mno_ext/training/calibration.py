@@ -78,6 +78,8 @@ def calibrate(
     The tasks must have played no part in choosing the weights, in training or in validation.
     """
     least = tasks_needed(coverage)
+    if not isinstance(data, Dataset):
+        raise TypeError(f"data must be a Dataset, as from read_for; got {type(data).__name__}")
     if data.y is None:
         raise ValueError("array y is missing; calibration needs it")
     data = align(model, data)

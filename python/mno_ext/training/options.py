@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import torch
@@ -65,6 +66,8 @@ class Options:
                 raise ValueError(
                     f"model must be one of {', '.join(MODELS)} or a Surrogate, got {model!r}"
                 )
+            if unknown := self.architecture.keys() - signature(MODELS[model]).parameters.keys():
+                raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
         elif self.architecture:
             names = ", ".join(self.architecture)
             raise ValueError(f"{names}: give this to the model's class, not to fit")

@@ -15,7 +15,8 @@ from mno_ext.training.processes import Processes
 
 # Samples and points in a step. The trunk is differentiated once for each distinct point.
 SHARED_POINTS, OWN_POINTS = (64, 128), (32, 16)
-# The weights are shaken by this share of their size, so many times, to measure a sensitivity.
+# The weights of each input of a layer are shaken by this share of their size, so many times, to
+# measure a sensitivity.
 SHAKE, SHAKES = 1e-3, 4
 
 
@@ -89,7 +90,8 @@ class PhysicsLoss:
             try:
                 for parameter in parameters:
                     noise = torch.from_numpy(self.rng.standard_normal(tuple(parameter.shape)))
-                    parameter += SHAKE * parameter.square().mean().sqrt() * noise.to(parameter)
+                    size = parameter.square().mean(0 if parameter.ndim == 2 else None).sqrt()
+                    parameter += SHAKE * size * noise.to(parameter)
                 pairs = zip(values(), before, strict=True)
                 changes += torch.stack([(new - old).square().mean() for new, old in pairs]).cpu()
             finally:

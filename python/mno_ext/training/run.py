@@ -155,6 +155,8 @@ class Run:
             named = processes.lead(
                 lambda: start.find_subspaces(model, data, split.train, unlabelled)
             )
+            if terms and self.is_ours and isinstance(model, OperatorModel):
+                named = named | start.damp_fast_features(model)
         self.checkpoints.header["subspaces"] = named
         subspaces: dict[Tensor, Tensor] = {
             model.get_parameter(name): basis.to(self.device).contiguous()

@@ -16,6 +16,9 @@ from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
 from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
 
+# With a residual in the loss, harmonic j is damped by this power of j.
+HARMONIC_DAMPING = 3
+
 
 def _standardize(affine: Affine, values: Tensor) -> Tensor:
     """`Affine.standardize`, but in place: this pass is most of the set-up."""
@@ -92,6 +95,24 @@ def start_inside_subspaces(subspaces: dict[Tensor, Tensor]) -> None:
     for weight, basis in subspaces.items():
         unit = basis / basis.norm(dim=0)
         weight.copy_(weight @ unit @ unit.T)
+
+
+@torch.no_grad()
+def damp_fast_features(model: OperatorModel) -> dict[str, Tensor]:
+    """Shrink the trunk's weights on harmonic j, and return the subspace that shrinks their steps.
+
+    A second derivative multiplies that harmonic by j^2. Undamped, a residual would see only the
+    fastest ripples, and leave the smooth part of the error alone.
+    """
+    frequencies, weight = model.frequencies, "trunk.layers.0.weight"
+    if frequencies is None or type(model.trunk) is not MLP:
+        return {}
+    if model.periodicity is not None:
+        frequencies = model.periodicity.harmonics(frequencies, frequencies.dtype)
+    damping = (2 * frequencies.norm(dim=1)).clamp(min=1) ** -HARMONIC_DAMPING
+    gains = torch.cat([damping.new_ones(model.x_dim), damping, damping])
+    model.get_parameter(weight).mul_(gains)
+    return {weight: gains.diag().cpu()}
 
 
 @torch.no_grad()

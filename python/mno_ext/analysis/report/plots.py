@@ -3,7 +3,6 @@
 Margins are fixed, because matplotlib's layout engines would double the time to draw.
 """
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from torch import Tensor
 
-from mno_ext.schema import Schema
+from mno_ext.schema import Schema, is_time
 from mno_ext.training import History
 
 BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#6b7280"
@@ -22,7 +21,6 @@ WIDTH = 11.0  # inches
 _ERROR = "relative L2 error, %"
 _MARKERS = 10_000  # more would only hide each other
 _THINNEST = 20  # a domain that is longer than this for its width would be drawn as a line
-_TIME = re.compile(r"(t|time|times|\w*_time)(?![a-z])", re.IGNORECASE)
 
 
 def panels(rows: int, columns: int, height: float, top: float = 0.35) -> tuple[Figure, np.ndarray]:
@@ -116,7 +114,7 @@ def _proportion(points: np.ndarray, schema: Schema, axes: list[int]) -> float | 
     counts = [each.made_up for each in schema.x for _ in range(each.size)]
     names, units = schema.columns("x"), [schema.units("x")[axis] for axis in axes]
     names, cells = [names[axis] for axis in axes], [counts[axis] for axis in axes]
-    if units[0] != units[1] or any(map(_TIME.match, names)) or bool(cells[0]) != bool(cells[1]):
+    if units[0] != units[1] or any(map(is_time, names)) or bool(cells[0]) != bool(cells[1]):
         return None
     width, height = np.ptp(points, axis=0) * [count or 1 for count in cells]
     return height / width

@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -19,6 +20,7 @@ from mno_ext.data.files import listed
 from mno_ext.data.formats.arrays import Array, Index, ReadOptions, in_memory, unreadable
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS, joined
+from mno_ext.schema import find_name
 
 FILENAME = "filename@"
 _UNSIGNED = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
@@ -71,13 +73,6 @@ class Catalog:
         arrays = {name: self._reopening(source, name) for name in source.arrays}
         self.arrays[source] = _numbers_in_names(path, arrays) | arrays
 
-    def blank(self, name: str) -> None:
-        """Read these arrays as zeros, where only their shapes matter."""
-        for match in self.find(name):
-            zeros = np.broadcast_to(np.float32(0), match.array.shape)
-            blank = replace(match.array, dtype=zeros.dtype, fetch=zeros.__getitem__, problem=None)
-            self.arrays[match.source][match.name] = blank
-
     def _reopening(self, source: Source, name: str) -> Array:
         self._open.add(source)
 
@@ -103,11 +98,12 @@ class Catalog:
     def has(self, name: str) -> bool:
         return any(name in arrays for arrays in self.arrays.values())
 
-    def finds(self, name: str) -> bool:
-        try:
-            return bool(self.find(name))
-        except ValueError:
-            return False
+    def resolve(self, name: str) -> str | None:
+        """The name under which an array is found: this one, or the same with another unit."""
+        if "*" in name and not self.has(name):
+            with suppress(ValueError):
+                return name if self.find(name) else None
+        return find_name(name, {other for arrays in self.arrays.values() for other in arrays})
 
     def find(self, name: str) -> list[Match]:
         """`*` stands for part of a name: for several columns in a table, and else for units."""

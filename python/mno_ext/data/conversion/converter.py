@@ -1,8 +1,7 @@
 """Convert what a solver wrote into the rows layout, a block of samples at a time."""
 
 import os
-import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -18,6 +17,7 @@ from mno_ext.data.conversion.units import Parts, text_columns
 from mno_ext.data.descriptions import sizes_of
 from mno_ext.data.formats.arrays import ReadOptions, blocks
 from mno_ext.data.formats.writer import ArrayWriter, write_arrays
+from mno_ext.data.interpolation import ROUNDING
 from mno_ext.data.layouts import real_dtype
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema
 
@@ -53,10 +53,31 @@ def convert(
         # Consent to unpickle is for the files at hand, so it is not kept for later ones.
         table = {k: v for k, v in asdict(options).items() if k not in ("allow_pickle", "texts")}
         plan = Plan(parts)
-        reading = {"request": parts.request.to_dict(), "options": table, "gives": parts.gives}
+        reading = {"request": parts.request.to_dict(), "options": table, **parts.memory()}
         plan.schema = replace(plan.schema, reading=reading)
         with write_arrays(out, overwrite) as writer:
             return write(plan, writer, progress)
+
+
+class _SensorSets:
+    """Counts the different sets of sensors that an input has, in any order and but for rounding."""
+
+    COMPARED = 8
+
+    def __init__(self) -> None:
+        self.count, self.moving, self.shapes = 0, False, set[tuple[int, ...]]()
+        self.recent: deque[tuple[object, np.ndarray]] = deque(maxlen=self.COMPARED)
+
+    def add(self, quantity: Quantity) -> None:
+        self.moving |= quantity.moving
+        self.shapes.add(quantity.shape)
+        columns = [np.sort(at, None) for at in quantity.sensors.values()]
+        at = np.concatenate([np.empty(0), *columns])
+        slack = np.repeat([ROUNDING * np.ptp(each) for each in columns], list(map(len, columns)))
+        kind = quantity.sensor_units, len(at)
+        if not any(kind == other and (abs(at - old) <= slack).all() for other, old in self.recent):
+            self.recent.append((kind, at))
+            self.count += 1
 
 
 class Plan:
@@ -72,7 +93,7 @@ class Plan:
         self.dtypes: dict[str, np.dtype] = {}
         # The points of all the samples, or None once two have differed.
         self.x: np.ndarray | None = self.first.coordinates(next(self.first.windows()))[0].copy()
-        self._sensors: dict[tuple[str, str], set[tuple[tuple[int, ...], int]]] = defaultdict(set)
+        self._sensors: dict[tuple[str, str], _SensorSets] = defaultdict(_SensorSets)
         self.names, names = parts.names(), defaultdict(list)
         heading = FILE if len({lead.source for lead in parts.leads}) > 1 else "name"
         for name, (part, schema) in zip(self.names, parts, strict=True):
@@ -99,10 +120,7 @@ class Plan:
                 self.dtypes[role] = real_dtype(*dtypes, self.dtypes.get(role, dtypes[0]))
         for role in INPUTS:
             for each in schema[role]:
-                digest = zlib.crc32(repr(each.sensor_units).encode())
-                for at in each.sensors.values():
-                    digest = zlib.crc32(at.tobytes(), digest)
-                self._sensors[role, str(each)].add((each.shape, -1 if each.moving else digest))
+                self._sensors[role, str(each)].add(each)
         for window in part.windows() if self.x is not None else ():
             if not _all_equal(alignment("x", part.coordinates(window)), self.x):
                 self.x = None
@@ -111,9 +129,8 @@ class Plan:
 
     def _settled(self, role: str, quantity: Quantity) -> Quantity:
         """Without positions, if its sensors differ from sample to sample."""
-        shapes, digests = zip(*self._sensors[role, str(quantity)], strict=True)
-        own = len(set(shapes)) == 1 < len(digests) and 2 * len(digests) > self.count
-        moving = own or -1 in digests
+        seen = self._sensors[role, str(quantity)]
+        moving = seen.moving or (len(seen.shapes) == 1 < seen.count and 2 * seen.count > self.count)
         return replace(quantity, sensors={}, sensor_units={}, moving=True) if moving else quantity
 
     def alignment(self, schema: Schema, name: str, roles: Sequence[str] = ROLES) -> Alignment:
@@ -140,6 +157,8 @@ def _declare(plan: Plan, writer: ArrayWriter) -> Conversion:
             writer.declare(role, shapes[role], plan.dtypes[role])
             result.shapes[role] = tuple(shapes[role])
             result.origins[role] = ", ".join(view.name + _axes(view.sizes) for view in views)
+            if any(quantity.moving for quantity in schema[role]):
+                result.origins[role] += "; matched by position, as its sensors differ by sample"
     if plan.x is not None:
         writer.append("x", plan.x)
     if ROW in plan.first.views:

@@ -23,7 +23,7 @@ from mno_ext.data.conversion.specs import (
 from mno_ext.data.conversion.views import LABEL, View, view_of
 from mno_ext.data.formats.arrays import Array
 from mno_ext.data.formats.tables import ROWS, run_of
-from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit, stem
+from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, find_name, split_unit, stem
 
 
 def short_name(name: str, array: Array) -> str:
@@ -43,8 +43,10 @@ def titles(specs: Sequence[Spec], matches: Sequence[Match]) -> list[str]:
         short = short_name(spec.name, match.array) or spec.role
         if spec.name.endswith("@header"):
             short = spec.axis_names[0] if spec.axis_names else short
-        picked = ",".join(str(axis) for axis in spec.axes or () if isinstance(axis, int))
-        choices.append((short, spec.name, f"{short}[{picked}]", str(spec)))
+        axes = zip(spec.axes or (), match.array.shape, strict=False)
+        picked = ",".join(str(axis) for axis, size in axes if isinstance(axis, int) and size > 1)
+        entry = f"{short}[{picked}]" if picked else short
+        choices.append((entry if spec.role in INPUTS else short, spec.name, entry, str(spec)))
     counts = Counter(
         (spec.role, level, name)
         for spec, names in zip(specs, choices, strict=True)
@@ -93,7 +95,7 @@ def quantities(part: Part, role: str, units: Mapping[str, str | None]) -> list[l
             named
             for whole in (_input(part, view) if role in INPUTS else [_columns(view, role)])
             for each in _split(whole, view, units)
-            for named in _as_asked(each, view, part.request)
+            for named in _as_asked(each, view, part)
         ]
         for view in part.views[role]
     ]
@@ -167,8 +169,9 @@ def _split(quantity: Quantity, view: View, units: Mapping[str, str | None]) -> l
     return [Quantity(entry, units.get(entry, view.unit)) for entry in entries]
 
 
-def _as_asked(quantity: Quantity, view: View, request: Request) -> list[Quantity]:
+def _as_asked(quantity: Quantity, view: View, part: Part) -> list[Quantity]:
     """With the user's `--rename` and `--unit`."""
+    request, respelt = part.request, part.again.respelt
     old = [str(quantity), *([view.name] * (quantity.name == view.title))]
     name = _chosen(request.rename, old) or str(quantity)
     if name == quantity.name and (whole := _chosen(request.rename, [view.title, view.name])):
@@ -181,6 +184,8 @@ def _as_asked(quantity: Quantity, view: View, request: Request) -> list[Quantity
         own = [Quantity(each, quantity.unit) for each in names]
     else:
         own = [replace(quantity, name=name)]
+    if respelt is not None and quantity.unit not in (None, *respelt):
+        return own
     return [
         replace(each, unit=_chosen(request.units, [str(each), *old, view.title]) or each.unit)
         for each in own
@@ -188,10 +193,13 @@ def _as_asked(quantity: Quantity, view: View, request: Request) -> list[Quantity
 
 
 def _chosen(choices: Mapping[str, str], names: Sequence[str]) -> str | None:
-    by_stem = {stem(name): choice for name, choice in choices.items()}
-    return next(
-        filter(None, (choices.get(name) or by_stem.get(stem(name)) for name in names)), None
-    )
+    """The choice for the first name that has one. `T (inlet)` is not one for `T (outlet)`."""
+    for name in names:
+        unit = split_unit(name)[1]
+        keys = [key for key in choices if not unit or split_unit(key)[1] in (None, unit)]
+        if key := find_name(name, keys):
+            return choices[key]
+    return None
 
 
 def _positions(
@@ -211,7 +219,7 @@ def _positions(
             values = _fixed(part, fitted, axes)
             if values is None:
                 return {}, {}, True
-            quantities = _as_asked(_columns(coordinate, "x"), coordinate, part.request)
+            quantities = _as_asked(_columns(coordinate, "x"), coordinate, part)
             names = [(name, each.unit) for each in quantities for name in each.columns()]
             for (name, unit), at in zip(names, np.moveaxis(values, -1, 0), strict=True):
                 if np.ptp(at) > 0 and np.isfinite(at).all():

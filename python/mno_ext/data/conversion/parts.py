@@ -16,12 +16,13 @@ from mno_ext.data.conversion.specs import (
     SENSORS_AT,
     Axis,
     Request,
+    Rereading,
     is_point_axis,
     is_sample_axis,
 )
 from mno_ext.data.conversion.views import View, Window, view_of
 from mno_ext.data.formats.arrays import blocks, check_memory
-from mno_ext.data.formats.tables import run_of
+from mno_ext.data.formats.tables import number_in
 from mno_ext.data.layouts import as_mask
 
 # Values read at once: 32 MB as float64.
@@ -43,19 +44,21 @@ class Part:
     `stated` are the positions that a file itself gives the axes of its inputs.
     """
 
-    def __init__(self, views: Views, request: Request, stated: Sequence[View]) -> None:
-        self.request, self.stated = request, stated
+    def __init__(
+        self, views: Views, request: Request, stated: Sequence[View], again: Rereading
+    ) -> None:
+        self.request, self.stated, self.again = request, stated, again
         sizes = _agreed_sizes(views, request)
         views = views | {
             "x": views["x"] + _grids(views, sizes, request),
             SENSORS_AT: _sensor_grids(views, sizes, request) + views[SENSORS_AT],
         }
-        views, unused = _sliced(views, request.slices)
+        views, unused = _sliced(views, request.slices, again.unsliced)
         if ROW in sizes:
-            views, unused = _sliced(gather_rows(views, request), unused)
+            views, unused = _sliced(gather_rows(views, request, again.is_query), unused)
         elif request.group or request.sensors:
             raise ValueError(f"--group and --sensors need arrays with the axis {ROW}")
-        if unused:
+        if unused and again.respelt is None:
             raise ValueError(f"there is no axis {unused[0].name} to slice")
         self.views = views
         self.samples, self.points = {}, {}
@@ -216,7 +219,10 @@ def _grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
                 f"--y, give its size too, as in {name}=0:1:64"
             )
         if grid.size not in (None, free[name]):
-            raise ValueError(f"--grid gives {name} {grid.size} points, but it has {free[name]}")
+            raise ValueError(
+                f"--grid gives {name} {grid.size} points, but it has {free[name]}; state these "
+                f"points' own ends, as in --grid {name}=START:STOP"
+            )
     check_memory("the grid", 8 * sum(free.values()))
     grids = []
     for name, size in free.items():
@@ -231,14 +237,23 @@ def _grids(views: Views, sizes: dict[str, int], request: Request) -> list[View]:
         else:
             label, values = f"index / {whole}", np.arange(kept.start, kept.stop, kept.step) / whole
         known: dict[str, Any] = {} if ends else {"made_up": whole}
-        if not ends and (entries := views["y"][0].entries.get(name)) and not run_of(entries[0]):
-            known["entries"] = {name: entries}  # columns without numbers have no order of their own
+        titles = [view.entries.get(name, ()) for view in views["y"][:1] if not ends]
+        if titles and (entries := _point_names(titles[0])):
+            known["entries"] = {name: entries}
         grids.append(view_of(f"({label})", values, [name], title=name, **known))
     if not given and not grids:
         if not request.y:
             raise ValueError("without --y, the points must come from --x or --grid")
         return [view_of("(one point, at 0)", np.zeros(()), [], title="point", made_up=1)]
     return grids
+
+
+def _point_names(titles: Sequence[str]) -> Sequence[str]:
+    """What tells a table's columns apart as points: their words, or numbers that do not count."""
+    numbers = [number for title in titles if (number := number_in(title)) is not None]
+    if len(set(numbers)) < len(titles):
+        return titles
+    return () if (np.diff(numbers) == 1).all() else [f"{number:.12g}" for number in numbers]
 
 
 def _is_for_sensors(axis: str, views: Views, sizes: dict[str, int], request: Request) -> bool:
@@ -257,9 +272,17 @@ def _sensor_grids(views: Views, sizes: dict[str, int], request: Request) -> list
     return grids
 
 
-def _sliced(views: Views, slices: Sequence[Axis]) -> tuple[Views, list[Axis]]:
+def _sliced(
+    views: Views, slices: Sequence[Axis], spared: Sequence[str] = ()
+) -> tuple[Views, list[Axis]]:
     """The views, and the slices whose axis none of them has."""
     names = {name for role in views.values() for view in role for name in view.sizes}
     for name, part in slices:
-        views = {role: [view.narrowed({name: part}) for view in views[role]] for role in views}
+        views = {
+            role: [
+                view if role in INPUTS and view.name in spared else view.narrowed({name: part})
+                for view in views[role]
+            ]
+            for role in views
+        }
     return views, [axis for axis in slices if axis.name not in names]

@@ -3,9 +3,10 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +21,25 @@ from mno_ext.data.conversion.specs import (
     COORD,
     FILE,
     ROW,
+    SENSORS_AT,
     Axis,
+    Grid,
     Request,
+    Rereading,
     Spec,
+    is_point_axis,
+    is_sample_axis,
     parse_spec,
 )
 from mno_ext.data.conversion.units import Parts, text_columns
+from mno_ext.data.conversion.values import checked_values, settable
 from mno_ext.data.dataset import Dataset
 from mno_ext.data.files import has_schema, listed, load_data, save_arrays, standard_arrays
-from mno_ext.data.formats.arrays import ReadOptions
+from mno_ext.data.formats.arrays import Array, ReadOptions
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS
 from mno_ext.data.formats.writer import write_arrays
-from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit, stem
+from mno_ext.schema import INPUTS, ROLES, Schema, find_name, is_time
 
 Paths = Sequence[str | os.PathLike[str]]
 _SUPPLIED = "set-values.npz"
@@ -47,26 +54,28 @@ def read_like(
     points: np.ndarray | None,
     paths: Paths,
     values: Mapping[str, Any],
+    grids: Mapping[str, Grid],
     options: Mapping[str, Any],
     needs_outputs: bool,
 ) -> Dataset:
     """The samples in `paths`, for the model that has this schema and these training points.
 
-    `values` fixes quantities by name, and `options` are those of `ReadOptions` that the user gave.
+    `values` fixes quantities by name. `grids`, and `options` of `ReadOptions`, replace those that
+    the training files had.
     """
     if len(paths) == 1 and _is_data_file(Path(paths[0]), schema, options):
         if values:
             raise ValueError(f"{paths[0]} is a data file with its own inputs, so none can be set")
         return load_data(paths[0])
-    values, refusal = _checked(schema, values), None
+    values, refusal = checked_values(schema, values), None
     if schema.reading and paths:
         try:
-            reading = _Reading(schema, points, values, needs_outputs)
+            reading = _Reading(schema, points, values, grids, needs_outputs)
             return reading.read(paths, {**schema.reading["options"], **options}, as_trained=True)
         except _Lacking as error:
             refusal = error
     try:  # a table that the user wrote need not be in the solver's dialect
-        return _Reading(schema, points, values, needs_outputs).read(paths, options)
+        return _Reading(schema, points, values, grids, needs_outputs).read(paths, options)
     except _Lacking as error:
         raise ValueError(str(refusal or error)) from None
 
@@ -85,45 +94,34 @@ def _is_data_file(path: Path, schema: Schema, options: Mapping[str, Any]) -> boo
             return False
 
 
-def _named(schema: Schema, role: str) -> Sequence[Quantity]:
-    """The quantities; unnamed columns are one, called like their array."""
-    if schema.is_named(role) or not schema[role]:
-        return schema[role]
-    return [Quantity(role, shape=schema.size(role))]
+def _counts_samples(axis: str) -> bool:
+    return is_sample_axis(axis) or axis == ROW
 
 
-def _checked(schema: Schema, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The values under the model's own names. Numbers may be given as text, parted by commas."""
-    inputs = {str(each): each for role in INPUTS for each in _named(schema, role)}
-    known, found = [*inputs, *schema.columns("x")], {}
-    for given, value in values.items():
-        if (name := _match(given, known)) is None:
-            raise ValueError(f"{given} cannot be set; the model takes {listed(known)}")
-        unit, quantity = split_unit(given)[1], inputs.get(name)
-        if name in found or (unit and name != given and quantity and unit != quantity.unit):
-            raise ValueError(f"{name} is set twice, or in another unit than the model's")
-        if quantity and quantity.labels:
-            if str(value) not in quantity.labels:
-                raise ValueError(f"{name} is one of {', '.join(quantity.labels)}, not {value!r}")
-            found[name] = np.array(str(value))
-            continue
-        try:
-            numbers = np.array(value.split(",") if isinstance(value, str) else value, float).ravel()
-        except ValueError:
-            numbers = np.array([np.nan])
-        if not np.isfinite(numbers).all() or len(numbers) != (quantity or numbers).size:
-            wanted = f"{quantity.size} finite number(s)" if quantity else "finite numbers"
-            raise ValueError(f"{name} takes {wanted}, parted by commas; got {value!r}")
-        found[name] = numbers.squeeze() if quantity else numbers
-    return found
+def _every_sample(axes: tuple[Axis | int, ...] | None) -> tuple[Axis | int, ...] | None:
+    """Without the slices that chose the training samples."""
+    return axes and tuple(
+        Axis(a.name) if isinstance(a, Axis) and _counts_samples(a.name) else a for a in axes
+    )
 
 
-def _match(name: str, names: Collection[str]) -> str | None:
-    """`name`, or the only one that differs from it by a unit or by a word like `test`."""
-    if name in names:
-        return name
-    similar = [other for other in names if stem(other) == stem(name)]
-    return similar[0] if len(similar) == 1 else None
+def _sensor_axes(spec: Spec) -> set[str]:
+    return {axis for axis in spec.axis_names if is_point_axis(axis) and axis != ROW}
+
+
+def _spans_any_count(axis: str, grid: Grid, size: int | None) -> bool:
+    """Whether a grid's ends are the domain's, and so hold at another resolution.
+
+    Ends that are not round are probably those of a periodic grid or of cell centres, which move
+    with the resolution. Along time, another count more often means another duration.
+    """
+
+    def digits(value: float) -> int:
+        return len(f"{abs(value):.6e}".split("e")[0].replace(".", "").rstrip("0"))
+
+    beyond = grid.stop + (grid.stop - grid.start) / max(1, (size or 1) - 1)
+    is_round = max(map(digits, grid[:2])) <= 2 and digits(beyond) >= digits(grid.stop)
+    return is_round and not is_time(axis)
 
 
 class _Reading:
@@ -135,10 +133,11 @@ class _Reading:
         schema: Schema,
         points: np.ndarray | None,
         values: Mapping[str, np.ndarray],
+        grids: Mapping[str, Grid],
         needs_outputs: bool,
     ) -> None:
         self.schema, self.points, self.values = schema, points, values
-        self.needs_outputs = needs_outputs
+        self.grids, self.needs_outputs = grids, needs_outputs
         self.specs: list[Spec] = []
         self.coordinates: list[str] = []  # those of the model that the files give
         self.supplied: dict[str, np.ndarray] = {}
@@ -155,27 +154,48 @@ class _Reading:
         with closing(catalog), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self.arrays = {k: v for held in catalog.arrays.values() for k, v in held.items()}
             if as_trained:
-                request = self._as_trained(catalog, request, recorded["gives"])
+                self._find_arrays(catalog, request, recorded["gives"])
+                request, again = self._adapted(request, recorded)
             else:
                 self._by_name()
+                again = Rereading(respelt=(), is_query=not self.needs_outputs)
             if paths and not self.specs:
                 raise _Lacking(f"the model reads none of {listed(self.arrays)} in {paths[0]}")
+            names = self._row_names() if len(paths) == 1 else {}
             request = self._completed(request)
             if self.supplied:
                 save_arrays(self.supplied, supplied := Path(folder, _SUPPLIED))
                 catalog.add(supplied, ReadOptions())
-            if not (self.needs_outputs or request.masks_missing):
-                for spec in self._of("y"):  # they only say where the points are
-                    catalog.blank(spec.name)
             with warnings.catch_warnings():  # a value that was set is meant for every sample
                 warnings.filterwarnings("ignore", f".*{_SUPPLIED}")
-                parts = Parts(catalog, request)
+                plan = Plan(Parts(catalog, request, again), like=self.schema)
+            plan.schema = replace(plan.schema, samples=plan.schema.samples or names)
             with write_arrays(out := Path(folder, "data.h5")) as writer:
-                write(Plan(parts, like=self.schema), writer)
+                write(plan, writer)
             data = load_data(out)
         if not self.needs_outputs:
             data.y, data.schema = None, data.schema.having("y", [])
         return data
+
+    def _unread_columns(self) -> dict[str, Array]:
+        read = {spec.name for spec in self.specs}
+        read |= {
+            title for name in read & {*self.arrays} for title in self.arrays[name].entries or ()
+        }
+        patterns = [name for name in read if "*" in name]
+        return {
+            name: array
+            for name, array in self.arrays.items()
+            if array.dims == (ROWS,) and name not in read
+            if not any(fnmatchcase(name, pattern) for pattern in patterns)
+        }
+
+    def _row_names(self) -> dict[str, list[tuple[str, int]]]:
+        """A table's first column of text that the model does not read, if a row is a sample."""
+        texts = [(name, array) for name, array in self._unread_columns().items() if array.is_text]
+        if any(ROW in spec.axis_names for spec in self.specs):
+            return {}
+        return {name: [(str(text), 1) for text in array.read()] for name, array in texts[:1]}
 
     def _of(self, *roles: str) -> list[Spec]:
         return [spec for spec in self.specs if spec.role in roles]
@@ -186,44 +206,72 @@ class _Reading:
         remedy = {"y": "it is an output"}.get(role, "give it in the data, or with --set")
         return _Lacking(f"the model needs {name}, which is missing; {remedy}{holds}")
 
-    def _as_trained(
+    def _find_arrays(
         self, catalog: Catalog, request: Request, gives: Mapping[str, Sequence[str]]
-    ) -> Request:
+    ) -> None:
+        """Those of the training request that the files hold and that no set value replaces."""
         self.rename, absent = dict(request.rename), dict[str, str]()
-        for role in ARRAY_ROLES:
-            for text in getattr(request, role):
-                spec, given = parse_spec(role, text), gives.get(f"{role} {text}", ())
-                spec = Spec(role, text) if text in self.arrays else spec
-                if role != "y" and self.values.keys() & set(given):
-                    if not self.values.keys() >= set(given):
-                        raise _Lacking(f"{', '.join(given)} are read together, so set all or none")
-                    continue
-                name = _match(spec.name, self.arrays) or spec.name
-                if (role, name) != ("group", FILE) and not catalog.finds(name):
-                    absent.setdefault(role, name)
-                    continue
-                self.specs.append(replace(spec, name=name))
-                self.coordinates += given if role == "x" else ()
-                if spec.name in request.labels:
-                    self.labels[name] = request.labels[spec.name]
-        is_tall = any(ROW in spec.axis_names for spec in self.specs)
+        asked = [(role, text) for role in ARRAY_ROLES for text in getattr(request, role)]
+        for role, text in asked:
+            spec = Spec(role, text) if text in self.arrays else parse_spec(role, text)
+            given = set(gives.get(f"{role} {text}", ()))
+            is_set = role != "y" and bool(given & self.values.keys())
+            if is_set and not given <= self.values.keys():
+                raise _Lacking(f"{', '.join(sorted(given))} are read together, so set all or none")
+            name = catalog.resolve(spec.name) or (FILE if (role, text) == ("group", FILE) else None)
+            if name is None or is_set:
+                absent.setdefault("set" if is_set else role, spec.name)
+                if name and role == "x" and ROW not in spec.axis_names:  # it still places sensors
+                    self.specs.append(replace(spec, role=SENSORS_AT, name=name))
+                continue
+            self.specs.append(replace(spec, name=name, axes=_every_sample(spec.axes)))
+            self.coordinates += given if role == "x" else ()
+            if spec.name in request.labels:
+                self.labels[name] = request.labels[spec.name]
+        for role in (*INPUTS, *("y", "x") * self.needs_outputs):
+            if role in absent:
+                raise self._lacking(absent[role], role)
+        unread = [name for name in self.schema.columns("x") if name not in self.coordinates]
         has_rows = any(ROW in spec.axis_names for spec in self._of("x"))
-        needed = [*INPUTS, *("y", "x") * self.needs_outputs, *["x"] * (is_tall and not has_rows)]
-        if role := next((role for role in needed if role in absent), ""):
-            raise self._lacking(absent[role], role)
-        fixes_points = self.values.keys() & set(self.schema.columns("x"))
-        if (
-            not self._of("y")
-            or absent.keys() & {"x", "y"}
-            or (fixes_points and not self.needs_outputs)
-        ):
+        if any(ROW in spec.axis_names for spec in self.specs) and not has_rows:
+            raise self._lacking(absent.get("x", "a coordinate"), "x")
+        for name in set(unread) - self.values.keys():
+            if find_name(name, self._unread_columns()):
+                raise _Lacking(f"the table has a column {name}, unlike the training files")
+        fixes_points = not self.needs_outputs and self.values.keys() & set(unread)
+        if absent.keys() & {"x", "y"} or fixes_points:
             self.specs = [spec for spec in self.specs if spec.role not in ("y", "mask")]
-            axes = {axis for spec in self._of(*INPUTS) for axis in spec.axis_names}
-            grids = {k: grid._replace(size=None) for k, grid in request.grids.items() if k in axes}
-            request = replace(request, grids=grids)
-        axes = {axis for spec in self.specs for axis in spec.axis_names}
-        kept = [axis for axis in request.slices if axis.name in axes or is_tall]
-        return replace(request, slices=kept)
+
+    def _adapted(self, request: Request, recorded: Mapping[str, Any]) -> tuple[Request, Rereading]:
+        """The training request's other options, as far as they hold for any new file."""
+        inputs, has_outputs = self._of(*INPUTS), bool(self._of("y"))
+        grids = {
+            axis: grid._replace(size=None if _spans_any_count(axis, grid, size) else size)
+            for axis, grid in request.grids.items()
+            for size in [recorded["sizes"].get(axis)]
+        } | dict(self.grids)
+        placed = {a for spec in self._of("x", SENSORS_AT) for a in spec.axis_names} | grids.keys()
+        has_sensors = any(each.sensors for role in INPUTS for each in self.schema[role])
+        on_sensors = [spec for spec in inputs if has_sensors and _sensor_axes(spec) <= placed]
+        unsliced = [spec.name for spec in on_sensors if _sensor_axes(spec)]
+        slices = [axis for axis in request.slices if not _counts_samples(axis.name)]
+        if not has_outputs:  # the points are the user's own choice, and grids only place sensors
+            needed = {a for s in inputs if s.name not in unsliced for a in _sensor_axes(s)}
+            slices = [axis for axis in slices if axis.name in needed]
+            axes = {axis for spec in inputs for axis in _sensor_axes(spec)}
+            for axis in grids.keys() & axes:
+                if grids[axis].size:
+                    at = np.linspace(*grids.pop(axis)[:2], recorded["sizes"][axis])
+                    self._supply(SENSORS_AT, axis, at, axis)
+            grids = {axis: grid for axis, grid in grids.items() if axis in axes}
+        # A gap in an array is a place without a field, but one in a table is a row to fill.
+        is_tall = any(ROW in spec.axis_names for spec in self.specs)
+        is_query = not self.needs_outputs and (is_tall or not request.masks_missing)
+        dims = {
+            name: d for old, d in recorded["dims"].items() if (name := find_name(old, self.arrays))
+        }
+        again = Rereading(recorded["dims"] | dims, recorded["units"], unsliced, is_query)
+        return replace(request, grids=grids, slices=slices), again
 
     def _by_name(self) -> None:
         """A table with a column for each quantity. A row is a point if it has coordinates."""
@@ -235,16 +283,16 @@ class _Reading:
             names = {inputs[0]: next(iter(tables))}  # no titles on either side, so by position
         found = []
         for role in ROLES[: 3 + self.needs_outputs]:
-            for quantity in _named(self.schema, role):
-                is_whole = _match(str(quantity), names)
+            for quantity in settable(self.schema, role):
+                is_whole = find_name(str(quantity), names)
                 wanted = [str(quantity)] if is_whole or quantity.labels else quantity.columns()
                 if str(quantity) in self.values:
                     continue
-                if absent := [name for name in wanted if not _match(name, names)]:
+                if absent := [name for name in wanted if not find_name(name, names)]:
                     if role != "x" or (self.needs_outputs and quantity.made_up != 1):
                         raise self._lacking(str(quantity) if absent == wanted else absent[0], role)
                     continue
-                found += [(role, names[_match(name, names) or ""], quantity) for name in wanted]
+                found += [(role, names[find_name(name, names) or ""], quantity) for name in wanted]
                 self.coordinates += quantity.columns() if role == "x" else ()
         rows = Axis(ROW if self.coordinates else "sample")
         for role, name, quantity in found:
@@ -255,7 +303,7 @@ class _Reading:
     def _completed(self, request: Request) -> Request:
         """With the values that were set, and the training points for coordinates that are left."""
         for role in INPUTS:
-            for quantity in _named(self.schema, role):
+            for quantity in settable(self.schema, role):
                 if (title := str(quantity)) in self.values:
                     name = self._supply(role, title, self.values[title], "value")
                     self.labels |= {name: quantity.labels} if quantity.labels else {}
@@ -269,6 +317,13 @@ class _Reading:
                 f"the model has no training points of its own, so give {columns[left[0]]}"
             )
         else:
+            unread = [k for k, array in self._unread_columns().items() if not array.problem]
+            if left and unread and self.points is not None and len(self.points) > 1:
+                warnings.warn(
+                    f"the table has no {', '.join(columns[k] for k in left)}, so the training "
+                    f"points are used; its columns {listed(unread)} are not read",
+                    stacklevel=2,
+                )
             for k, title in enumerate(columns):
                 if title in self.values:
                     self._supply("x", title, self.values[title], f"set{k}")

@@ -21,11 +21,13 @@ from mno_ext.data.formats.arrays import blocks, check_memory
 
 Views = dict[str, list[View]]  # by role
 SAMPLE, POINT, SENSOR = "sample", "point", "sensor"
+# Rows to predict are taken one by one if padding their samples would multiply them by this.
+MAX_PADDING = 16
 MASK_REMEDY = "pass --mask-missing to leave such points out"
 FILL_REMEDY = "slice such sensors away, or pass --fill VALUE"
 
 
-def gather_rows(views: Views, request: Request) -> Views:
+def gather_rows(views: Views, request: Request, is_query: bool) -> Views:
     """Replace the axis `row` by `sample` and `point`. The order of the rows does not matter.
 
     Under `row`, the result also says which row each point came from.
@@ -48,12 +50,16 @@ def gather_rows(views: Views, request: Request) -> Views:
         keys = [view for role in roles for view in views[role] if ROW in view.sizes]
     ids = _ids(keys, count, request.fill if not request.group else None)
     samples = len(np.unique(ids[kept]))
-    if views["y"] and not request.group and 2 * samples > len(kept) > 1:
+    if not is_query and views["y"] and not request.group and 2 * samples > len(kept) > 1:
         raise ValueError(
             f"{len(kept)} rows have {samples} different inputs. Either each row is a sample (name "
             f"its axis {SAMPLE}), or an input varies along a sample's rows (pass --group with "
             f"the column that numbers the samples, or --group {FILE})"
         )
+    inputs = [view for role in INPUTS for view in views[role] if ROW in view.sizes]
+    is_uneven = samples * np.bincount(ids[kept]).max() > MAX_PADDING * len(kept)
+    if is_query and is_uneven and all(_constant(view, ids) for view in inputs):
+        ids = np.arange(count)
     counted_rows, counted = _table_of_rows(kept, ids, x)
     _check_repeats(views["y"], counted_rows, counted, x, named=bool(request.group))
     # A row whose output is missing stays, as a masked point, so that it keeps its place.

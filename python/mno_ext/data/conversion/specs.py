@@ -93,6 +93,16 @@ def quoted(specs: Sequence[Spec]) -> str:
     return shlex.join(as_arguments(specs))
 
 
+@dataclass(frozen=True)
+class Rereading:
+    """What differs when files are read for a model, and not for the first time."""
+
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of the training arrays
+    respelt: Sequence[str] | None = None  # the only stated units that `--unit` may replace
+    unsliced: Sequence[str] = ()  # inputs that the model's sensors are picked from
+    is_query: bool = False  # whether the outputs only say where the points are
+
+
 class Grid(NamedTuple):
     """Evenly spaced coordinates, both ends included."""
 

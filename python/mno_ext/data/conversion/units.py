@@ -13,12 +13,22 @@ from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match, Unit
 from mno_ext.data.conversion.inference import infer_axes
 from mno_ext.data.conversion.parts import Part
 from mno_ext.data.conversion.rows import Views
-from mno_ext.data.conversion.specs import ARRAY_ROLES, FILE, SENSORS_AT, Request, Spec, parse_spec
+from mno_ext.data.conversion.specs import (
+    ARRAY_ROLES,
+    FILE,
+    SENSORS_AT,
+    Request,
+    Rereading,
+    Spec,
+    parse_spec,
+)
 from mno_ext.data.conversion.views import View, bind, one_hot
-from mno_ext.schema import INPUTS, ROLES, Quantity, Schema
+from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit
 
 # A column with more distinct texts than this is not read as labels unless they are listed.
 MAX_LABELS = 64
+# A part's schema is kept for the second pass unless it has more positions of sensors than this.
+KEPT_POSITIONS = 1024
 
 
 def text_columns(request: Request) -> frozenset[str]:
@@ -39,8 +49,8 @@ class Parts:
     quantities that came from each array, under its role and its text in the request.
     """
 
-    def __init__(self, catalog: Catalog, request: Request) -> None:
-        self.catalog, self.request = catalog, request
+    def __init__(self, catalog: Catalog, request: Request, again: Rereading | None = None) -> None:
+        self.catalog, self.request, self.again = catalog, request, again or Rereading()
         if not request.alpha and not request.u:
             raise ValueError("give --alpha or --u, or both; `mno inspect` lists the arrays")
         specs = [
@@ -49,6 +59,9 @@ class Parts:
             for text in getattr(request, role)
             if (role, text) != ("group", FILE) or catalog.has(FILE)
         ]
+        specs = [replace(spec, name=catalog.resolve(spec.name) or spec.name) for spec in specs]
+        labels = {catalog.resolve(name) or name: each for name, each in request.labels.items()}
+        self.request = request = replace(request, labels=labels)
         if bare := [spec for spec in specs if spec.role == SENSORS_AT and not spec.axes]:
             raise ValueError(f"--sensors-at needs the input's axis, as in '{bare[0].name}[sensor]'")
         inputs = [spec.name for spec in specs if spec.role in INPUTS]
@@ -73,26 +86,36 @@ class Parts:
         )
         self.titles = naming.titles(self.specs, first)
         self.request = self._written_out()
+        self.dims: dict[str, Sequence[str]] = {
+            s.name: m.array.dims for s, m in zip(self.specs, first, strict=True) if m.array.dims
+        }
+        self.dims |= self.again.dims
+        self._schemas: dict[int, Schema] = {}
         self.gives: dict[str, list[str]] = {}
         self._first = self._part(0, first)
         if len(self.units) == 1:
             self._first[0].warn_of_constant_inputs()
 
     def _written_out(self) -> Request:
-        texts: dict[str, Any] = {role: [] for role in ARRAY_ROLES if role != "group"}
+        texts: dict[str, Any] = {role: [] for role in ARRAY_ROLES}
         labels = dict(self.request.labels)
         for position, spec in enumerate(self.specs):
-            texts.get(spec.role, []).append(str(spec))
+            texts[spec.role].append(str(spec))
             if spec.role in INPUTS and not labels.get(spec.name, True):
                 matches = [unit[position] for unit in self.catalog.visit(self.units)]
                 labels[spec.name] = _labels(matches)
+        texts["group"] += [FILE] * (len(self.request.group) - len(texts["group"]))
         return replace(self.request, **texts, labels=labels)
 
     def _check_readable(self, spec: Spec, match: Match) -> None:
         array = match.array
         is_input = spec.role in INPUTS
         as_labels = spec.role == "group" or (is_input and spec.name in self.request.labels)
-        if not array.problem or (array.is_text and as_labels):
+        if (
+            not array.problem
+            or (spec.role == "y" and self.again.is_query)
+            or (array.is_text and as_labels)
+        ):
             return
         hint = ""
         if array.is_text and is_input and _are_words(np.unique(array.read()).tolist()):
@@ -109,10 +132,16 @@ class Parts:
 
     def _part(self, number: int, unit: Unit) -> tuple[Part, Schema]:
         views: Views = {role: [] for role in ARRAY_ROLES}
+        with_gaps = INPUTS if self.again.is_query else ("y", *INPUTS)
         units, stated = dict[str, str | None](), []
         for spec, match, title in zip(self.specs, unit, self.titles, strict=True):
             arrays = self.catalog.arrays[match.source]
-            view = bind(spec, match, self.request.missing if spec.role in ("y", *INPUTS) else None)
+            spec = _in_stored_order(spec, match, self.dims.get(spec.name, ()))
+            if spec.role == "y" and self.again.is_query:
+                zeros = np.broadcast_to(np.float32(0), match.array.shape)
+                blank = replace(match.array, dtype=zeros.dtype, fetch=zeros.__getitem__)
+                match = replace(match, array=blank)
+            view = bind(spec, match, self.request.missing if spec.role in with_gaps else None)
             view, positions = naming.annotated(view, title, arrays)
             units |= {name: arrays[name].unit for name in match.array.entries or ()}
             if FILE in view.sizes:
@@ -121,12 +150,32 @@ class Parts:
                 view = one_hot(view, self.request.labels[spec.name])
             views[spec.role].append(view)
             stated += positions if spec.role in INPUTS else []
-        part = Part(views, self.request, stated)
+        part = Part(views, self.request, stated, self.again)
+        if number in self._schemas:
+            return part, self._schemas[number]
         found = {role: naming.quantities(part, role, units) for role in ROLES}
         if number == 0:
             self._note_names(found)
         roles: dict[str, Any] = {role: list(itertools.chain(*found[role])) for role in ROLES}
-        return part, Schema(**roles)
+        schema = Schema(**roles)
+        held = (at for role in INPUTS for each in schema[role] for at in each.sensors.values())
+        if sum(at.size for at in held) <= KEPT_POSITIONS:
+            self._schemas[number] = schema
+        return part, schema
+
+    def memory(self) -> dict[str, Any]:
+        """What `Rereading` needs to know of these files, beside the request."""
+        views = [view for role in self._first[0].views.values() for view in role]
+        stated = {view.unit or split_unit(view.title)[1] for view in views}
+        sizes = {
+            v.title: v.array.size for v in views if not v.where and v.title in self.request.grids
+        }
+        return {
+            "gives": self.gives,
+            "dims": self.dims,
+            "sizes": sizes,
+            "units": sorted(filter(None, stated)),
+        }
 
     def _note_names(self, found: dict[str, list[list[Quantity]]]) -> None:
         for role, groups in found.items():
@@ -155,6 +204,18 @@ class Parts:
             "/".join([*(path.parts[-1 if is_enough else -2 :] if len(paths) > 1 else ()), *key])
             for path, key in ((lead.source.path, lead.key) for lead in self.leads)
         ]
+
+
+def _in_stored_order(spec: Spec, match: Match, dims: Sequence[str]) -> Spec:
+    """The axes were named for these dimensions, which this file may hold in another order."""
+    own = match.array.dims or ()
+    if (
+        not spec.axes
+        or sorted(own) != sorted(dims)
+        or not len(set(own)) == len(spec.axes) == len(own)
+    ):
+        return spec
+    return replace(spec, axes=tuple(spec.axes[dims.index(dim)] for dim in own))
 
 
 def _are_words(texts: Sequence[str]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mno_ext.data.conversion.catalog import Match
-from mno_ext.data.conversion.specs import Axis, Spec
+from mno_ext.data.conversion.specs import Axis, Spec, is_sample_axis
 from mno_ext.data.formats.arrays import Array, check_memory, in_memory
 from mno_ext.data.layouts import real_dtype
 
@@ -117,6 +117,7 @@ def view_of(
 
 def bind(spec: Spec, match: Match, missing: float | None = None) -> View:
     """Axes of size one may be left out of the spec, as those of MATLAB's vectors."""
+    match = replace(match, array=_with_lone_sample(match.array, spec))
     shape, axes = match.array.shape, list(spec.axes or ())
     if len(axes) != len(shape) and len(axes) == sum(size != 1 for size in shape):
         axes = [0 if size == 1 else axes.pop(0) for size in shape]
@@ -132,6 +133,16 @@ def bind(spec: Spec, match: Match, missing: float | None = None) -> View:
     names = tuple(axis.name if isinstance(axis, Axis) else None for axis in axes)
     view = View(match.name, f"{match.source.path}: ", match.array, names, tuple(ranges), missing)
     return view.narrowed({axis.name: axis.part for axis in axes if isinstance(axis, Axis)})
+
+
+def _with_lone_sample(array: Array, spec: Spec) -> Array:
+    """A file with one sample may lack that axis, or have others of size one in its place."""
+    axes, sizes = spec.axes or (), [size for size in array.shape if size != 1]
+    is_sample = [isinstance(axis, Axis) and is_sample_axis(axis.name) for axis in axes]
+    if len(axes) in (len(array.shape), len(sizes)) or len(axes) - sum(is_sample) != len(sizes):
+        return array
+    shape = tuple(1 if lone else sizes.pop(0) for lone in is_sample)
+    return replace(array, shape=shape, dims=None, fetch=lambda at: array.read().reshape(shape)[at])
 
 
 def one_hot(view: View, labels: Sequence[str]) -> View:

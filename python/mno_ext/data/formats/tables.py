@@ -55,6 +55,12 @@ def run_of(name: str) -> str | None:
     return match and f"{match[1]}*{match[3]}"
 
 
+def number_in(name: str) -> float | None:
+    """The number that places a column in its run."""
+    match = _NUMBERED.fullmatch(name)
+    return match and float(match[2].replace(",", "."))
+
+
 def joined(name: str, columns: Sequence[Array], titles: Sequence[str] = ()) -> Array:
     """Columns side by side, as one matrix."""
     shape = (columns[0].size, len(columns))
