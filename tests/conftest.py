@@ -23,3 +23,9 @@ def public_data():
     if not os.environ.get("MNO_EXT_TEST_DATA"):
         pytest.skip("MNO_EXT_TEST_DATA is not set")
     return Path(os.environ["MNO_EXT_TEST_DATA"])
+
+
+@pytest.fixture
+def any_model_will_do(monkeypatch):
+    """For tests that train a step or two, after which `mno train` would report a failure."""
+    monkeypatch.setattr("mno_ext.training.run.beats_mean", lambda *_: True)

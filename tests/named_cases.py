@@ -50,7 +50,7 @@ class Shell:
         """What the command prints; its errors if it is to fail."""
         found = main(shlex.split(line))
         printed = self.capsys.readouterr()
-        assert found == status, printed.err
+        assert found == status, printed
         return printed.err if status else printed.out
 
     def train(self, data, steps=40, more=""):

@@ -88,7 +88,9 @@ def test_every_option_is_in_the_manual(capsys):
     assert not {name for command in commands for name in option.findall(help_of(command))} - known
 
 
-def test_the_readmes_commands_run_on_a_matlab_file(tmp_path, monkeypatch, capsys):
+def test_the_readmes_commands_run_on_a_matlab_file(
+    tmp_path, monkeypatch, capsys, any_model_will_do
+):
     from scipy.io import savemat
 
     monkeypatch.chdir(tmp_path)

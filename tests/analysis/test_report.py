@@ -74,7 +74,9 @@ def test_every_layout_gets_a_page_with_pictures_and_a_strong_baseline(layout, tm
     assert "A baseline beats the model: kernel ridge" in page and "verdict lost" in page
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 4 and all(s.startswith("data:image/png;base64,") for s in sources)
+    assert len(sources) == 3 + (data.points > 1) and all(
+        s.startswith("data:image/png;base64,") for s in sources
+    )
     for source in sources:
         assert matplotlib.image.imread(io.BytesIO(base64.b64decode(source[22:]))).std() > 0.03
     worst = divmod(int(comparison.model.samples[comparison.model.errors.argmax()]), data.y.shape[1])
@@ -149,7 +151,7 @@ def test_the_verdict_names_a_subsample_and_lost_channels(monkeypatch):
     verdict = replace(found, model=better).verdict
     assert verdict.startswith("The model beats all three baselines")
     assert "a random 50 of 108 samples" in verdict and verdict.endswith("at least as well: y[1].")
-    assert f"worst channel, 1, the model has {percent(2 * headline(kernel, 1))}" in verdict
+    assert f"worst channel, y[1], the model has {percent(2 * headline(kernel, 1))}" in verdict
 
 
 def test_a_lead_that_is_tiny_or_rests_on_one_task_is_no_win():

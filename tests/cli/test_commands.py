@@ -25,7 +25,7 @@ def arrays(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(capsys):
+def run(capsys, any_model_will_do):
     def run(line, status=0):
         assert main(line.split()) == status
         return capsys.readouterr()

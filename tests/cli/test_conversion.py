@@ -51,7 +51,7 @@ BY_HAND = {
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
+def run(capsys, tmp_path, monkeypatch, any_model_will_do):
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):

@@ -39,7 +39,7 @@ def test_parameter_columns_in_another_order(mno_shell):
     assert "other.csv: alpha" in mno_shell(f"convert a.csv other.csv {options} --out c.npz", 1)
 
 
-def test_labels_are_matched_by_name(mno_shell):
+def test_labels_are_matched_by_name(mno_shell, any_model_will_do):
     options = "--alpha p_nu metal --y y_*[sample,x] --labels metal"
     for name, labels in {"a": "alu tin zinc", "b": "zinc alu", "c": "alu brass zinc"}.items():
         wide(f"{name}.csv", 30, 0, metal=np.resize(labels.split(), 30))
@@ -99,7 +99,7 @@ def test_an_input_at_other_sensors_is_interpolated(mno_shell, is_tall):
     )
 
 
-def test_sensors_that_differ_in_every_run_are_matched_by_position(mno_shell):
+def test_sensors_that_differ_in_every_run_are_matched_by_position(mno_shell, any_model_will_do):
     sets = [runs(1, seed, EVEN * (1 + seed / 10)) for seed in range(12)]
     for number, arrays in enumerate(sets):
         np.savez(f"{number:02}.npz", **arrays)
@@ -184,7 +184,7 @@ def test_unsigned_values_in_hdf5(mno_shell):
     assert np.load("p.npz")["y"][0].tolist() == [0.5, 50, 17768]
 
 
-def test_units_in_titles_and_renaming(mno_shell):
+def test_units_in_titles_and_renaming(mno_shell, any_model_will_do):
     table = tall(runs(30, 0)).drop(columns=["u0", "run"])
     table.rename(columns={"nu": "nu [m2/s]", "T": "T (K)"}).to_csv("a.csv", index=False)
     table.rename(columns={"nu": "nu [cm2/s]"}).to_csv("other.csv", index=False)
@@ -201,7 +201,7 @@ def test_units_in_titles_and_renaming(mno_shell):
     assert mno_shell.error("b.npz") == mno_shell.error("plain.csv") == mno_shell.error("a.csv")
 
 
-def test_two_fields_on_one_grid_are_channels_of_the_convolutions(mno_shell):
+def test_two_fields_on_one_grid_are_channels_of_the_convolutions(mno_shell, any_model_will_do):
     a, b = np.random.default_rng(0).random((2, 20, 16, 16))
     np.savez("a.npz", a=a, b=b, y=(a * b).mean((1, 2)))
     mno_shell("convert a.npz --u a[sample,i,j] b[sample,i,j] --y y[sample] --out data.npz")

@@ -114,7 +114,7 @@ def test_a_solvers_file_without_outputs_or_with_a_value_set(mno_shell):
     assert "needs T" in mno_shell("evaluate run inputs.mat", 1)
 
 
-def test_names_of_runs_come_along_and_stay_text(mno_shell):
+def test_names_of_runs_come_along_and_stay_text(mno_shell, any_model_will_do):
     table = tall(runs(12, 0)).rename(columns={"T": "=T"})
     table.assign(run=[f"=cmd{number}" for number in table["run"]]).to_csv("a.csv", index=False)
     mno_shell("convert a.csv --group run --alpha nu rate --u u0 --x x --y =T --out data.npz")
@@ -124,7 +124,7 @@ def test_names_of_runs_come_along_and_stay_text(mno_shell):
     assert list(found)[-1] == "'=T"
 
 
-def test_a_model_without_names(mno_shell):
+def test_a_model_without_names(mno_shell, any_model_will_do):
     arrays = runs(30, 0)
     alpha = np.c_[arrays["nu"], arrays["rate"]]
     np.savez("data.npz", alpha=alpha, x=EVEN, y=arrays["T"])

@@ -150,7 +150,7 @@ def test_a_failed_write_keeps_the_last_checkpoint_and_the_run(monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_and_the_command_resumes(number, capsys):
+def test_a_signal_saves_and_exits_and_the_command_resumes(number, capsys, any_model_will_do):
     line, handler = ["train", "data.npz", "--out", "run", "--no-report"], signal.getsignal(number)
     with signal_at(3, number):
         assert main([*line, "--steps", "6"]) == 128 + number

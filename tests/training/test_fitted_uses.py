@@ -22,7 +22,7 @@ def fitted():
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(tmp_path, monkeypatch, capsys, any_model_will_do):
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):

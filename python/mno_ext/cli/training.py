@@ -37,7 +37,7 @@ _PASSED_ON = (
 )
 
 
-def train(arguments: Namespace) -> None:
+def train(arguments: Namespace) -> int:
     """Fit a model to a data file."""
     distributed = dist.is_torchelastic_launched()
     writes = not distributed or int(os.environ["RANK"]) == 0
@@ -55,7 +55,7 @@ def train(arguments: Namespace) -> None:
         **architecture,
     )
     if not writes:
-        return
+        return 0
     for reading in history.settings["inputs"] or () if arguments.quiet else ():
         print(printable(reading))
     save_run(model, history, folder, overwrite)
@@ -70,6 +70,9 @@ def train(arguments: Namespace) -> None:
         print(f"The {100 * model.bands.coverage:g}% bands are the prediction +- {widths}.")
     if report is not None:
         print(f"\n{printable(report.verdict)}")
+    if not history.beats_mean:
+        print("\nTraining failed: the model is saved, but it is no better than the mean.")
+    return int(not history.beats_mean)
 
 
 def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]:

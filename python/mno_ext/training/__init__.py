@@ -6,9 +6,11 @@ from mno_ext.training.fitting import fit, fit_with_history
 from mno_ext.training.history import History, Record
 from mno_ext.training.loop import DivergenceError
 from mno_ext.training.physics import Physics
+from mno_ext.training.skill import FitWarning
 
 __all__ = [
     "DivergenceError",
+    "FitWarning",
     "History",
     "Interrupted",
     "Physics",

@@ -54,7 +54,8 @@ def fit(
         seed: Decides the split, the first weights and the batches.
         device: Where the model and the data are kept; by default where the model is.
         learning_rate: The peak rate, in place of the default.
-        bounds: A `theory.Bounds` that the model stays inside; an output bound holds on `data`.
+        bounds: A `theory.Bounds` on theta, the weights and, on `data`, the networks' outputs. The
+            class of Def. 2.4 also needs activation="relu", fourier_features=0 and a clip.
         density: Prune theta gradually to this share, and return a new model that is stored sparse.
         physics: A `Physics`, or a list of them, whose residuals join the loss.
         coverage: Set tasks aside, and calibrate bands that cover this share of points, like 0.9.

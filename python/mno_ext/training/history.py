@@ -31,6 +31,7 @@ class History:
     settings: dict[str, Any]
     split: Split
     records: list[Record]
+    beats_mean: bool = True  # on validation, against the mean of the training outputs
 
     @property
     def best(self) -> Record:
@@ -42,6 +43,7 @@ class History:
         return {
             "format_version": FORMAT_VERSION,
             "settings": self.settings,
+            "beats_mean": self.beats_mean,
             "best": asdict(self.best),
             "records": [asdict(record) for record in self.records],
             "split": {

@@ -1,6 +1,7 @@
 """One run of `fit`: its choices, its set-up and its end."""
 
 import sys
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from mno_ext.training.options import Options
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
 from mno_ext.training.scaling import input_readings
+from mno_ext.training.skill import FitWarning, beats_mean
 from mno_ext.training.soap import Soap
 
 _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -120,7 +122,14 @@ class Run:
             "threads": torch.get_num_threads(),
             "batch": asdict(trainer.train.shape),
         }
-        return model, History(settings, self.split, trainer.records)
+        if not (is_useful := beats_mean(model, self.data, self.split)):
+            warnings.warn(
+                f"at step {trainer.at.step} the model is no better than the mean of the "
+                "training outputs; train for longer, and check that the inputs explain y",
+                FitWarning,
+                stacklevel=4,
+            )
+        return model, History(settings, self.split, trainer.records, is_useful)
 
     def _trainer(self) -> Trainer:
         model, data, split, processes = self.model, self.data, self.split, self.processes

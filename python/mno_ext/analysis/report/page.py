@@ -58,7 +58,8 @@ def write_report(
             quantities=_quantities(data),
             losses=plots.loss_figure(history),
             tasks=_tasks(data, evaluation) if relative else None,
-            cases=_cases(model, data, evaluation),
+            cases=_cases(model, data, evaluation) if data.points > 1 else [],
+            parity=None if data.points > 1 else _parity(model, data, evaluation),
             pictured_channels=PICTURED_CHANNELS,
         )
         temporary.write_text(page, encoding="utf-8", errors="replace")
@@ -144,6 +145,18 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
     return cases
 
 
+def _parity(model: Surrogate, data: Dataset, evaluation: Evaluation) -> "Figure":
+    """Every sample's prediction against its truth, where a sample is one point."""
+    from mno_ext.analysis.report import plots
+
+    chunks = list(predict_chunks(model, data, evaluation.samples, Cautions()))
+    predicted = torch.cat([values for _, _, values in chunks])[:, 0]
+    truth = torch.cat([chunk.columns("y") for _, chunk, _ in chunks])
+    titles = data.schema.titles("y")[:PICTURED_CHANNELS]
+    fields = {name: (truth[:, c], predicted[:, c]) for c, name in enumerate(titles)}
+    return plots.field_figure(torch.zeros(len(truth), data.x_dim), fields, data.schema)
+
+
 def _place(data: Dataset, sample: int) -> str:
     """The sample as an index into the user's array."""
     index = divmod(sample, data.sample_shape[1]) if len(data.sample_shape) == 2 else (sample,)
@@ -177,5 +190,5 @@ def _quantities(data: Dataset) -> dict[str, str]:
             for each in data.schema[role]
         )
         for role in ROLES
-        if data.schema.is_named(role)
+        if data.schema.is_named(role) and data.schema[role][0].made_up != 1
     }

@@ -155,8 +155,9 @@ def _run(
 ) -> Run:
     if setting.width is not None:
         options = options | {"width": setting.width}
-    model, history = training.fit_with_history(data, progress=False, **options)
-    with warnings.catch_warnings():  # a small training set is expected to miss part of the range
+    with warnings.catch_warnings():  # a small training set is expected to do badly
+        warnings.simplefilter("ignore", training.FitWarning)
+        model, history = training.fit_with_history(data, progress=False, **options)
         warnings.simplefilter("ignore", PredictionWarning)
         evaluation = evaluate(model, test)
     error = evaluation.rmse * evaluation.rmse
