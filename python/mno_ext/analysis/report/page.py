@@ -60,6 +60,7 @@ def write_report(
             tasks=_tasks(data, evaluation) if relative else None,
             cases=_cases(model, data, evaluation) if data.points > 1 else [],
             parity=None if data.points > 1 else _parity(model, data, evaluation),
+            worst=_place(data, int(evaluation.samples[evaluation.errors.nan_to_num().argmax()])),
             pictured_channels=PICTURED_CHANNELS,
         )
         temporary.write_text(page, encoding="utf-8", errors="replace")
