@@ -1,10 +1,12 @@
-"""Writing a file so that a reader sees all of it or none of it."""
+"""Writing a file so that a reader sees all or none of it, and a folder with one writer."""
 
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+LOCK_FILE = "running.lock"
 
 
 @contextmanager
@@ -28,3 +30,28 @@ def atomic_write(path: str | os.PathLike[str], overwrite: bool = False) -> Itera
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it. The lock dies with its process."""
+    import filelock
+
+    path = folder / LOCK_FILE
+    lock = filelock.FileLock(path, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(
+            f"another run is writing into {folder}; wait for it, or choose another folder"
+        ) from None
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise ValueError(f"cannot write into {folder}: {reason}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # while it is held, so that it is never another run's
+            path.unlink()
+        lock.release()

@@ -107,5 +107,5 @@ def test_take_follows_the_sample_numbers():
 
 
 def test_equal_rows_are_one_task():
-    data = Dataset(alpha=[[0.0], [1.0], [-0.0], [1 + 1e-12]], x=[0.0])
+    data = Dataset(alpha=[[0.0], [1.0], [-0.0], [1.001]], x=[0.0])
     assert data.task_ids().tolist() == [0, 1, 0, 2]

@@ -1,6 +1,7 @@
 """A model's errors on a dataset, in physical units."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from mno_ext.analysis.bands import band_edges, has_bands
 from mno_ext.analysis.prediction import Cautions, predict_chunks
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Samples
+from mno_ext.data.screening import screen
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
 from mno_ext.schema import Schema
@@ -75,6 +77,8 @@ def evaluate(model: Surrogate, data: Data, samples: Tensor | None = None) -> Eva
     if data.y is None:
         raise ValueError("array y is missing; evaluation needs it")
     data = align(model, data)
+    if samples is None and (found := screen(data)).samples:
+        warnings.warn(f"these errors may mislead, because {found}", stacklevel=2)
     counted = data.counted_samples()
     samples = counted if samples is None else torch.as_tensor(samples)
     if samples.ndim != 1 or len(samples) == 0 or not torch.isin(samples, counted).all():

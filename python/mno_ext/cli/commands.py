@@ -90,7 +90,7 @@ def study(arguments: Namespace) -> None:
     if source not in problems.FAMILIES:
         if not Path(source).exists():
             raise ValueError(f"{source} is no file, nor one of {', '.join(problems.FAMILIES)}")
-        source = load_data(source)
+        source = load_data(source, bad_runs=arguments.bad_runs)
     sweep = dict(arguments.sweep or ())
     if len(sweep) < len(arguments.sweep or ()):
         raise ValueError("--sweep names a quantity twice; give its values in one list")
@@ -106,6 +106,7 @@ def study(arguments: Namespace) -> None:
         repeats=arguments.repeats,
         steps=arguments.steps,
         seed=arguments.seed,
+        bad_runs=arguments.bad_runs,
         out=folder,
         resume=arguments.resume,
         overwrite=arguments.overwrite,

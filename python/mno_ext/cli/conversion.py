@@ -82,6 +82,7 @@ def convert(arguments: Namespace) -> None:
         mask_missing=arguments.mask_missing,
         missing=arguments.missing,
         fill=arguments.fill,
+        bad_runs=arguments.bad_runs,
         rename=dict(arguments.rename),
         units=dict(arguments.unit),
     )
@@ -191,4 +192,10 @@ def add_commands(subparsers: Any) -> None:
     add("--mask-missing", action="store_true", help="leave out points whose y or x is missing")
     add("--missing", metavar="VALUE", type=finite, help="the same, and this value is missing too")
     add("--fill", metavar="VALUE", type=finite, help="for missing values of alpha and u")
+    add(
+        "--bad-runs",
+        choices=("stop", "drop"),
+        default="stop",
+        help="at runs with NaN or infinity; default: stop",
+    )
     add_reading(sub)

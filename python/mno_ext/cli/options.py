@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from mno_ext.data.formats.writer import check_suffix
+from mno_ext.data.run_names import BAD_RUNS
 
 T = TypeVar("T")
 
@@ -98,6 +99,11 @@ def add_output(
 ) -> None:
     sub.add_argument("--out", metavar=metavar, type=kind, required=required, help=what)
     sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
+
+
+def add_bad_runs(sub: ArgumentParser) -> None:
+    meaning = "at runs that failed or lie wildly out; default: stop"
+    sub.add_argument("--bad-runs", choices=BAD_RUNS, default="stop", help=meaning)
 
 
 def add_seed(sub: ArgumentParser) -> None:

@@ -12,6 +12,7 @@ from mno_ext.analysis.studies.sources import N_ALPHA, N_U
 from mno_ext.cli import commands, conversion, surrogate, training
 from mno_ext.cli.demo import demo
 from mno_ext.cli.options import (
+    add_bad_runs,
     add_code,
     add_command,
     add_data,
@@ -140,6 +141,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--density", metavar="D", type=share, help="prune theta to this share of its entries"
     )
     sub.add_argument("--learning-rate", metavar="R", type=positive, help="the peak rate")
+    add_bad_runs(sub)
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
     sub.add_argument("--no-report", action="store_true", help="skip the baselines and the page")
@@ -187,6 +189,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--steps", metavar="N", type=count, default=STEPS, help=f"of each fit; default: {STEPS}"
     )
+    add_bad_runs(sub)
     add_seed(sub)
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")

@@ -3,12 +3,14 @@
 import os
 import warnings
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from mno_ext import analysis, save
+from mno_ext._files import locked
 from mno_ext.analysis.report.comparison import validate
 from mno_ext.cli.loading import load_model
 from mno_ext.cli.outputs import (
@@ -34,22 +36,38 @@ _PASSED_ON = (
     "density",
     "coverage",
     "resume",
+    "bad_runs",
 )
 
 
 def train(arguments: Namespace) -> int:
     """Fit a model to a data file."""
-    distributed = dist.is_torchelastic_launched()
-    writes = not distributed or int(os.environ["RANK"]) == 0
-    folder, checkpoint = arguments.out, arguments.out / CHECKPOINT_FILE
+    writes = not dist.is_torchelastic_launched() or int(os.environ["RANK"]) == 0
     start, architecture = _first_model(arguments)
-    data = load_data(arguments.data)
+    with ExitStack() as stack:
+        # A folder in use is refused before the data is read, and a bad file leaves no new folder.
+        if is_locked := writes and arguments.out.is_dir():
+            stack.enter_context(locked(arguments.out))
+        data = load_data(arguments.data, bad_runs=arguments.bad_runs)
+        if writes and not is_locked:
+            stack.enter_context(locked(arguments.out))
+        return _run(arguments, data, start, architecture, writes)
+
+
+def _run(
+    arguments: Namespace,
+    data: Dataset,
+    start: str | Surrogate,
+    architecture: dict[str, Any],
+    writes: bool,
+) -> int:
+    folder, checkpoint = arguments.out, arguments.out / CHECKPOINT_FILE
     overwrite = writes and _prepare_folder(folder, arguments.resume, arguments.overwrite)
     model, history = fit_with_history(
         data,
         start,
         checkpoint=checkpoint,
-        distributed=distributed,
+        distributed=dist.is_torchelastic_launched(),
         progress=not arguments.quiet,
         **{name: getattr(arguments, name) for name in _PASSED_ON},
         **architecture,
@@ -98,8 +116,12 @@ def _prepare_folder(folder: Path, resume: bool, overwrite: bool) -> bool:
         raise ValueError(
             f"{folder} holds an unfinished run; pass --resume to continue it, or --overwrite"
         )
-    overwrite = overwrite or checkpoint.exists()  # it may have been stopped while saving
     if resume and not overwrite and (folder / MODEL_FILE).exists():
+        if checkpoint.exists():
+            raise ValueError(
+                f"{folder} holds a finished model beside an unfinished run; to continue the run "
+                "and replace the model, pass --overwrite as well"
+            )
         raise ValueError(
             f"the run in {folder} is finished; to train its model further, pass it to --start"
         )

@@ -1,9 +1,10 @@
 """The dataset: checked arrays in either layout, read through one flat sample index."""
 
 import copy
-import hashlib
 import math
-from collections.abc import Iterable, Iterator
+import warnings
+import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +13,17 @@ from torch import Tensor
 
 from mno_ext.data.alignment import Alignment
 from mno_ext.data.descriptions import DESCRIPTIONS, describe, sizes_of
+from mno_ext.data.duplicates import rounded_row_ids
 from mno_ext.data.formats.arrays import Array, blocks, in_memory
-from mno_ext.data.layouts import (
-    as_mask,
-    as_real,
-    find_layout,
-    first_non_finite,
-    real_dtype,
-)
+from mno_ext.data.layouts import as_mask, as_real, find_layout, non_finite, real_dtype
+from mno_ext.data.run_names import BadRuns, check_bad_runs, run_names
 from mno_ext.data.stored import OnDisk, read_rows
 from mno_ext.schema import Schema
 
 # Values handled at once in a pass over the data: 8 MB as float64, so temporaries stay small.
 CHUNK_VALUES = 1 << 20
+# Each sample costs some tens of bytes in memory, even where all tasks share their inputs.
+MAX_SAMPLES = 1 << 28
 
 
 class Samples(NamedTuple):
@@ -63,6 +62,9 @@ class Dataset:
     `schema` gives the columns' names, units, labels and sensors. `source_rows` (S, J) numbers the
     row of a tall table that each point came from, with -1 for padding.
 
+    NaN or infinity in a value that counts is an error. With `bad_runs="drop"`, those samples are
+    `dropped` instead: they keep their numbers, and have no points that count.
+
     The arrays stay in their layout as CPU tensors, sharing memory with the arguments where
     possible. Samples are numbered in row-major order, so (a, i) is sample `a * I + i`.
 
@@ -89,10 +91,13 @@ class Dataset:
         alpha_parts: Any = None,
         schema: Any = None,
         source_rows: Any = None,
+        bad_runs: Any = "stop",
     ) -> None:
+        check_bad_runs(bad_runs)
         if alpha is None and u is None:
             raise ValueError("alpha and u are both missing; at least one is needed")
-        self._stored_ids: dict[str, Tensor] = {}
+        self._stored_ids: dict[str, tuple[int, Tensor]] = {}
+        self.dropped = torch.empty(0, dtype=torch.long)
         self.alpha = None if alpha is None else _as_columns(_adopt("alpha", alpha))
         self.u = None if u is None else _adopt("u", u)
         self.x = _as_columns(_adopt("x", x))
@@ -100,10 +105,14 @@ class Dataset:
         self.mask = None if mask is None else _adopt("mask", mask)
         shapes = {name: tuple(values.shape) for name, values in self.arrays().items()}
         self.layout, self.sample_shape = find_layout(shapes)
+        if math.prod(self.sample_shape) > MAX_SAMPLES:
+            sizes_text = " x ".join(f"{size:,}" for size in self.sample_shape)
+            raise ValueError(
+                f"{sizes_text} samples pass the limit of {MAX_SAMPLES:,}; give them in parts"
+            )
         used = self._used_points()
         if isinstance(self.mask, Tensor):
             self.mask = self.mask.expand(*self.sample_shape, -1)
-        self._check_finite(used)
 
         columns = {name: shape[-1] for name, shape in shapes.items() if name != "mask"}
         columns |= {"y": self.channels or 1} if y is not None else {}
@@ -113,6 +122,7 @@ class Dataset:
         self.source_rows = None if source_rows is None else np.asarray(source_rows, np.int64)
         if self.source_rows is not None and self.source_rows.shape != (len(self), self.points):
             raise ValueError(f"source_rows must have shape {(len(self), self.points)}")
+        self._check_finite(used, bad_runs)
 
     def _shared_x(self) -> np.ndarray | None:
         return self.x.numpy() if self.shared_points else None
@@ -159,19 +169,55 @@ class Dataset:
             raise ValueError("mask is False everywhere; True marks the points that count")
         return used
 
-    def _check_finite(self, used: Tensor | None) -> None:
+    def _check_finite(self, used: Tensor | None, bad_runs: BadRuns) -> None:
+        first, failed = "", torch.tensor(False)
         for name, whole in self.arrays().items():
+            shared, found = name == "x" and self.shared_points, []
             for rows, values in self.row_blocks(name) if name != "mask" else ():
-                if not first_non_finite(values):
+                if (
+                    (bad := non_finite(values)) is not None
+                    and used is not None
+                    and name in ("x", "y")
+                ):
+                    counted = used[rows] if shared else self.read("mask", rows)
+                    bad &= counted.view(*counted.shape, *[1] * (bad.ndim - counted.ndim))
+                if bad is None or not bad.any():
                     continue
-                counted = None
-                if used is not None and name in ("x", "y"):
-                    shared = name == "x" and self.shared_points
-                    counted = used[rows] if shared else self._rows("mask", rows)
-                if found := first_non_finite(values, counted):
-                    flat = int(rows[0]) * values[0].numel() + found[0]
-                    position = [int(index) for index in np.unravel_index(flat, whole.shape)]
-                    raise ValueError(f"{name}{position} is {found[1]}")
+                found += rows[bad.flatten(1).any(1)].tolist()
+                if not first or shared:
+                    place = int(bad.numpy().argmax())
+                    at = np.unravel_index(int(rows[0]) * values[0].numel() + place, whole.shape)
+                    kind = "NaN" if values.flatten()[place].isnan() else "infinite"
+                    first = f"{name}{list(map(int, at))} is {kind}"
+                if shared:
+                    raise ValueError(first)
+            if found:
+                rows = self.rows_of(name, torch.arange(len(self)))
+                failed = failed | torch.isin(rows, torch.tensor(found))
+        if not first:
+            return
+        if failed.all():
+            raise ValueError(f"{first}, and no run is finite; a mask can leave out points of y")
+        samples = failed.nonzero()[:, 0]
+        names = run_names(self.schema, self.sample_shape, samples.tolist())
+        runs = f"{len(samples)} of {len(self)} runs with NaN or infinity"
+        if bad_runs != "drop":
+            error: Any = ValueError(first)
+            error.__notes__ = [  # a traceback shows these below the message
+                f"There {'is' if len(samples) == 1 else 'are'} {runs}: {names}. "
+                + "Such runs cannot be kept. " * (bad_runs == "keep")
+                + "To leave them out, pass --bad-runs drop to `mno train`, or bad_runs='drop' to "
+                "load_data or Dataset."
+            ]
+            raise error
+        self.dropped = samples
+        warnings.warn(f"dropped {runs}: {names}", stacklevel=3)
+
+    def without(self, samples: Tensor) -> "Dataset":
+        """The same arrays and sample numbers, with these samples `dropped` as well."""
+        data = copy.copy(self)
+        data.dropped = torch.cat([self.dropped, samples]).unique()
+        return data
 
     @property
     def on_disk(self) -> bool:
@@ -233,6 +279,7 @@ class Dataset:
         counts = torch.full((len(self),), self.points)
         for rows, mask in self.row_blocks("mask") if self.mask is not None else ():
             counts[rows] = mask.sum(-1)
+        counts[self.dropped] = 0
         return counts
 
     def counted_samples(self) -> Tensor:
@@ -240,36 +287,44 @@ class Dataset:
         return self.point_counts().nonzero()[:, 0]
 
     def task_ids(self) -> Tensor:
-        """(S,) integers, equal for samples whose alpha is equal."""
+        """(S,) integers, equal for samples whose alpha is equal, up to rounding."""
         if self.alpha is None:
             return torch.zeros(len(self), dtype=torch.long)
         return self._ids("alpha").repeat_interleave(len(self) // len(self.alpha))
 
     def input_ids(self) -> Tensor:
-        """(S,) integers, equal for samples whose u is equal."""
+        """(S,) integers, equal for samples whose u is equal, up to rounding."""
         if self.u is None:
             return torch.zeros(len(self), dtype=torch.long)
         ids = self._ids("u")
         return ids.repeat(len(self) // len(ids))
 
     def _ids(self, name: str) -> Tensor:
-        if name in self._stored_ids:
-            return self._stored_ids[name]
-        ids = torch.from_numpy(row_ids(values.numpy() for _, values in self.row_blocks(name)))
-        if isinstance(getattr(self, name), OnDisk):
-            self._stored_ids[name] = ids
-        return ids
+        values = getattr(self, name)
+        # An array in memory is the caller's, who may have changed it.
+        state = 0 if isinstance(values, OnDisk) else zlib.crc32(values.contiguous().numpy().data)
+        if name not in self._stored_ids or self._stored_ids[name][0] != state:
+
+            def reader(rows: np.ndarray) -> np.ndarray:
+                return self.read(name, torch.from_numpy(rows)).numpy()
+
+            ids = rounded_row_ids(reader, math.prod(values.shape[:-1]), values.shape[-1])
+            self._stored_ids[name] = state, torch.from_numpy(ids)
+        return self._stored_ids[name][1]
+
+    def rows_of(self, name: str, samples: Tensor) -> Tensor:
+        """The rows of an array that these samples have, numbered as by `row_blocks`."""
+        rows = math.prod(getattr(self, name).shape[: self._leading_axes(name)])
+        # The remainder wraps for a u of shape (1, I, q).
+        return samples // (len(self) // rows) if name == "alpha" else samples % rows
 
     def take(self, samples: Tensor) -> Samples:
         """The samples with these numbers, one per row. On disk, neighbours are read together."""
-        alpha = u = None
-        if self.alpha is not None:
-            alpha = self._rows("alpha", samples // (len(self) // len(self.alpha)))
-        if self.u is not None:
-            u = self._rows("u", samples % math.prod(self.u.shape[:-1]))  # wraps for (1, I, q)
-        x = self.x if self.shared_points else self._rows("x", samples)
-        y = None if self.y is None else self._rows("y", samples)
-        return Samples(alpha, u, x, y, None if self.mask is None else self._rows("mask", samples))
+        alpha = None if self.alpha is None else self.read("alpha", self.rows_of("alpha", samples))
+        u = None if self.u is None else self.read("u", self.rows_of("u", samples))
+        x = self.x if self.shared_points else self.read("x", samples)
+        y = None if self.y is None else self.read("y", samples)
+        return Samples(alpha, u, x, y, None if self.mask is None else self.read("mask", samples))
 
     def block(self, start: int, stop: int) -> Samples:
         """Consecutive samples, which are the cheapest to read from disk."""
@@ -286,13 +341,14 @@ class Dataset:
         count, step = math.prod(shape[:axes]), max(1, CHUNK_VALUES // math.prod(shape[axes:]))
         for start in range(0, count, step):
             rows = torch.arange(start, min(start + step, count))
-            yield rows, self._rows(name, rows)
+            yield rows, self.read(name, rows)
 
     def _leading_axes(self, name: str) -> int:
         shared = name == "x" and self.shared_points
         return 1 if name == "alpha" or shared else len(self.sample_shape)
 
-    def _rows(self, name: str, rows: Tensor) -> Tensor:
+    def read(self, name: str, rows: Tensor) -> Tensor:
+        """Rows of one array, numbered as by `row_blocks`."""
         values, axes = getattr(self, name), self._leading_axes(name)
         if isinstance(values, OnDisk):
             return read_rows(values.array, axes, rows, values.dtype)
@@ -312,15 +368,3 @@ def _adopt(name: str, values: Any) -> Any:
 def _as_columns(values: Any) -> Any:
     """Read a vector as one number per row."""
     return values[:, None] if values.ndim == 1 else values
-
-
-def row_ids(pieces: Iterable[np.ndarray]) -> np.ndarray:
-    """Number the distinct rows of consecutive matrices, in order of first appearance."""
-    digests = bytearray()  # 16 bytes a row, however long the rows are
-    for rows in pieces:
-        if rows.dtype.kind == "f":
-            rows = rows + np.float32(0)  # -0.0 becomes 0.0, so equal rows have equal bytes
-        for row in np.ascontiguousarray(rows):
-            digests += hashlib.sha256(row.data).digest()[:16]
-    _, first, ids = np.unique(np.frombuffer(digests, "V16"), return_index=True, return_inverse=True)
-    return first.argsort().argsort()[ids]

@@ -18,6 +18,7 @@ from mno_ext.data.formats.arrays import Array, check_memory
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.writer import VERSION, VERSION_KEY, ArrayWriter, write_arrays
 from mno_ext.data.layouts import find_layout
+from mno_ext.data.run_names import BadRuns
 from mno_ext.data.stored import OnDisk
 
 _USERS_NAMES = (*Samples._fields, *DESCRIPTIONS)
@@ -29,17 +30,21 @@ SMALL_ARRAY_BYTES = 64 << 20
 _READ_IN_PIECES = ("HDF5", "MATLAB 7.3", "netCDF")
 
 
-def load_data(path: str | os.PathLike[str], *, in_memory: bool | None = None) -> Dataset:
+def load_data(
+    path: str | os.PathLike[str], *, in_memory: bool | None = None, bad_runs: BadRuns = "stop"
+) -> Dataset:
     """Read a standard layout from an .npz, HDF5, MATLAB, netCDF or PyTorch file.
 
     The large arrays of an HDF5, netCDF or MATLAB 7.3 file stay on disk if `in_memory` is False,
-    and by default if the file holds more than 512 MiB.
+    and by default if the file holds more than 512 MiB. Runs with NaN or infinity are an error,
+    unless `bad_runs` is "drop".
     """
     source, data = Source(path), None
     try:
-        data = _load(source, in_memory)
+        data = _load(source, in_memory, bad_runs)
     except ValueError as error:
-        message = str(error).removeprefix(f"{source.path}: ")
+        notes = getattr(error, "__notes__", ())
+        message = ". ".join([str(error).removeprefix(f"{source.path}: "), *notes])
         raise ValueError(f"{source.path}: {message}") from error.__cause__
     finally:
         if data is None or not data.on_disk:
@@ -73,7 +78,7 @@ def has_schema(source: Source) -> bool:
     return schema is not None and schema.dtype == np.uint8 and len(schema.shape) == 1
 
 
-def _load(source: Source, in_memory: bool | None) -> Dataset:
+def _load(source: Source, in_memory: bool | None, bad_runs: BadRuns) -> Dataset:
     found, shapes = standard_arrays(source)
     shapes |= {name: found[name].shape for name in found.keys() & {"source_rows"}}
     sizes = {name: array.size * max(4, array.dtype.itemsize) for name, array in found.items()}
@@ -95,7 +100,7 @@ def _load(source: Source, in_memory: bool | None) -> Dataset:
         name: array if name in stays else array.read().reshape(shapes.get(name, -1))
         for name, array in found.items()
     }
-    data = Dataset(**arrays)
+    data = Dataset(**arrays, bad_runs=bad_runs)
     absent, others = [name for name in ("alpha", "u") if name not in found], _other_names(source)
     if absent and others:
         message = f"{source.path} has no array {absent[0]}; ignoring {listed(others)}"

@@ -121,14 +121,6 @@ def find_layout(shapes: Shapes) -> tuple[Layout, tuple[int, ...]]:
     return layout, (sizes["S"],) if layout == "rows" else (sizes["A"], sizes["I"])
 
 
-def first_non_finite(values: Tensor, counted: Tensor | None = None) -> tuple[int, str] | None:
-    """The flat position and the name of a NaN or infinity, where `counted` (leading axes) holds."""
-    if all(bound.isfinite() for bound in values.aminmax()):
-        return None
-    bad = ~np.isfinite(values.numpy())
-    if counted is not None:
-        bad &= counted.numpy().reshape(*counted.shape, *[1] * (values.ndim - counted.ndim))
-    position = int(bad.argmax())
-    if not bad.flat[position]:
-        return None
-    return position, "NaN" if np.isnan(values.numpy().flat[position]) else "infinite"
+def non_finite(values: Tensor) -> Tensor | None:
+    """Where the values are NaN or infinite, or None if none is."""
+    return None if all(bound.isfinite() for bound in values.aminmax()) else ~values.isfinite()

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from mno_ext.data import Dataset
+from mno_ext.data.run_names import BadRuns
+from mno_ext.data.screening import screened
 from mno_ext.models import Surrogate
 from mno_ext.training import defaults
 from mno_ext.training.budget import Budget
@@ -41,6 +43,7 @@ def fit(
     progress: bool = True,
     loss: Loss | None = None,
     callback: Callback | None = None,
+    bad_runs: BadRuns = "stop",
     **architecture: Any,
 ) -> Surrogate:
     """Train a model on `data`, and return it with the weights that did best on validation.
@@ -66,6 +69,7 @@ def fit(
         loss: `loss(predicted, target)` gives the number to minimise, in place of the mean squared
             error. Both are (B, J) or (B, J, C), in physical units, and zero at masked points.
         callback: `callback(model, record)` runs after each validation; a true result stops the run.
+        bad_runs: "stop" names the runs that failed or lie wildly out; or "drop" or "keep" them.
         **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
 
     Raises:
@@ -94,6 +98,7 @@ def fit_with_history(
     progress: bool = True,
     loss: Loss | None = None,
     callback: Callback | None = None,
+    bad_runs: BadRuns = "stop",
     **architecture: Any,
 ) -> tuple[Surrogate, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""
@@ -105,6 +110,7 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
     unlimited = given.seconds is None and given.steps is None
     budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
     given.check(data, model)
+    data = screened(data, given.bad_runs)
     home = "cpu" if isinstance(model, str) else model._like().device
     device = local_device(
         torch.device(home if given.device is None else given.device), given.distributed

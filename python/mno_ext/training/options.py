@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mno_ext.data import Dataset
+from mno_ext.data.run_names import BadRuns
 from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
@@ -36,6 +37,7 @@ class Options:
     progress: bool
     loss: Loss | None
     callback: Callback | None
+    bad_runs: BadRuns
     architecture: dict[str, Any]
 
     @property

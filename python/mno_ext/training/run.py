@@ -27,6 +27,7 @@ from mno_ext.training.finish import finish, seconds_to_finish
 from mno_ext.training.history import History
 from mno_ext.training.loop import Trainer
 from mno_ext.training.loss import RelativeLoss
+from mno_ext.training.memory import affordable
 from mno_ext.training.objective import Objective
 from mno_ext.training.options import Options
 from mno_ext.training.physics import PhysicsLoss
@@ -63,9 +64,8 @@ class Run:
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
         if isinstance(model, str):
             convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
-            model = defaults.new_model(
-                model, data, self.split.train, options.architecture, size, convolutions
-            )
+            arguments = (model, data, self.split.train, options.architecture, size, convolutions)
+            model = affordable(lambda: defaults.new_model(*arguments), device)
             self.data = data = align(model, data)  # a grid may be given to the model alone
         equations = [replace(e, data=e.data.aligned_to(data.schema)) for e in options.equations]
         self.options = replace(options, physics=equations)
@@ -229,6 +229,7 @@ class Run:
             "loss": options.loss and _name(options.loss),
             "physics": equations or None,
             "coverage": options.coverage and float(options.coverage),
+            "dropped": self.data.dropped.tolist() or None,
             "streamed": needs_streaming(self.data, self.split.train),
             "processes": self.processes.size,
         }

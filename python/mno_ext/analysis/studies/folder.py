@@ -4,7 +4,6 @@ import csv
 import json
 import math
 import os
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,8 +42,6 @@ def open_folder(
             raise ValueError(
                 f"{folder / name} exists; choose another folder, or ask to resume or to overwrite"
             )
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()  # fail now, not after the first run
     return []
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from mno_ext import training
+from mno_ext._files import locked
 from mno_ext.analysis.evaluation import evaluate
 from mno_ext.analysis.prediction import PredictionWarning
 from mno_ext.analysis.studies import folder as files
@@ -21,9 +23,12 @@ from mno_ext.analysis.studies.results import Run, Study
 from mno_ext.analysis.studies.setting import VARIABLES, Setting, checked
 from mno_ext.analysis.studies.sources import Sampled, Subsets
 from mno_ext.data import Dataset
+from mno_ext.data.run_names import BadRuns
+from mno_ext.data.screening import screened
 from mno_ext.models import MODELS
 from mno_ext.problems import Problem
 from mno_ext.theory import Bounds
+from mno_ext.training.memory import check_affordable
 
 REPEATS, STEPS = 5, 1000
 
@@ -46,6 +51,7 @@ def study(
     overwrite: bool = False,
     device: str | torch.device = "cpu",
     progress: bool = True,
+    bad_runs: BadRuns = "stop",
     **options: Any,
 ) -> Study:
     """Estimate the error of Def. 2.7 over repeated training sets, varying one quantity at a time.
@@ -63,6 +69,7 @@ def study(
         out: A folder for the journal, which is saved after every fit, and the table and plot.
         resume: Keep the fits already in `out`. Of the settings, only `repeats` may have grown.
         overwrite: Replace a study that is in `out`.
+        bad_runs: As for `fit`. A dataset is screened once, as a whole.
         options: Further arguments for `fit`, such as `ranks`, `learning_rate` or `bounds`.
     """
     repeats, steps = checked("repeats", repeats, 2), checked("steps", steps)
@@ -78,6 +85,8 @@ def study(
         raise ValueError(f"options for fit must be plain numbers, text or lists: {error}") from None
     if not isinstance(source, (str, Problem, Dataset)):
         raise ValueError(f"source must be a family's name, a Problem or a Dataset, got {source!r}")
+    if isinstance(source, Dataset) and source.y is not None:
+        source = screened(source, bad_runs)
     sets = Subsets(source, _seeds(seed, 0)) if isinstance(source, Dataset) else Sampled(source)
     given = {"n_alpha": n_alpha, "n_u": n_u, "n_x": n_x, "noise": noise, "width": width}
     base, sweeps = _plan(sets, given, sweep)
@@ -86,40 +95,44 @@ def study(
         sets.check(setting)
         if setting.n_alpha * setting.n_u < 2:
             raise ValueError("every setting needs at least two samples, one of them to validate")
+        if setting.width:  # at least the weights between two hidden layers
+            what = f"a model of width {setting.width:,}"
+            check_affordable(setting.width**2, torch.device(device), what)
 
     identity = {"source": sets.identity, "model": model, "steps": steps, "seed": seed}
     identity |= {**asdict(base), "sweep": sweeps, "options": recorded}
     folder, runs = None if out is None else Path(out), []
-    if folder is not None:
-        runs = files.open_folder(folder, identity, repeats, resume=resume, overwrite=overwrite)
-    done = {(run.setting, run.repeat) for run in runs}
-    options = {"model": model, "steps": steps, "device": device} | options
-    total = repeats * len(settings)
-    with tqdm(desc="Fitting", total=total, initial=len(runs), disable=not progress) as bar:
-        for repeat in range(repeats):
-            missing = [setting for setting in settings if (setting, repeat) not in done]
-            if not missing:
-                continue
-            seeds = _seeds(seed, repeat)
-            test = sets.test_set(base, seeds)
-            for setting in missing:
-                data = sets.training_set(setting, seeds)
-                runs.append(_run(data, test, setting, repeat, options | {"seed": seeds[2]}))
-                if folder is not None:
-                    files.write_journal(folder, identity, runs)
-                bar.update()
+    with nullcontext() if folder is None else locked(folder):
+        if folder is not None:
+            runs = files.open_folder(folder, identity, repeats, resume=resume, overwrite=overwrite)
+        done = {(run.setting, run.repeat) for run in runs}
+        options = {"model": model, "steps": steps, "device": device, "bad_runs": "keep"} | options
+        total = repeats * len(settings)
+        with tqdm(desc="Fitting", total=total, initial=len(runs), disable=not progress) as bar:
+            for repeat in range(repeats):
+                missing = [setting for setting in settings if (setting, repeat) not in done]
+                if not missing:
+                    continue
+                seeds = _seeds(seed, repeat)
+                test = sets.test_set(base, seeds)
+                for setting in missing:
+                    data = sets.training_set(setting, seeds)
+                    runs.append(_run(data, test, setting, repeat, options | {"seed": seeds[2]}))
+                    if folder is not None:
+                        files.write_journal(folder, identity, runs)
+                    bar.update()
 
-    described = ", ".join(f"{k} = {v:g}" for k, v in asdict(base).items() if v is not None)
-    method = (
-        f"Mean squared test error of the {model} model after {steps} steps on {sets.identity}, "
-        f"over {repeats} training sets, with 95% intervals. Base: {described}. "
-        f"Each repeat is tested on {sets.tested_on}."
-    )
-    d_W, d_U = sets.dimensions
-    result = Study(base, sweeps, runs, method, d_W, d_U, sets.overlap)
-    if folder is not None:
-        files.write_results(folder, result)
-    return result
+        described = ", ".join(f"{k} = {v:g}" for k, v in asdict(base).items() if v is not None)
+        method = (
+            f"Mean squared test error of the {model} model after {steps} steps on {sets.identity}, "
+            f"over {repeats} training sets, with 95% intervals. Base: {described}. "
+            f"Each repeat is tested on {sets.tested_on}."
+        )
+        d_W, d_U = sets.dimensions
+        result = Study(base, sweeps, runs, method, d_W, d_U, sets.overlap)
+        if folder is not None:
+            files.write_results(folder, result)
+        return result
 
 
 def _seeds(seed: int, repeat: int) -> Sequence[int]:

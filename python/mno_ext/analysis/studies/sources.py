@@ -18,6 +18,7 @@ MAX_TEST_SAMPLES = 1024  # of a user's data
 
 def _digest(data: Dataset) -> str:
     digest = hashlib.sha256(repr((data, data.descriptions())).encode())
+    digest.update(data.dropped.numpy().data)
     for name in data.arrays():
         for _, values in data.row_blocks(name):
             digest.update(values.contiguous().numpy().data)

@@ -1,8 +1,9 @@
 """Convert what a solver wrote into the rows layout, a block of samples at a time."""
 
 import os
+import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from mno_ext.data.formats.arrays import ReadOptions, blocks
 from mno_ext.data.formats.writer import ArrayWriter, write_arrays
 from mno_ext.data.interpolation import ROUNDING
 from mno_ext.data.layouts import real_dtype
+from mno_ext.data.run_names import run_names
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema
 
 Progress = Callable[[int, int], None]
@@ -178,13 +180,19 @@ def write(plan: Plan, writer: ArrayWriter, progress: Progress = lambda *_: None)
     channels = plan.schema.size("y")
     # Without u or a mask, y of shape (S, J, J) would fit both layouts.
     always_mask = "u" not in result.shapes and channels == points > 1
-    done = counted = 0
+    done, counted, dropped = 0, 0, list[int]()
     for name, (part, schema) in zip(plan.names, plan.parts, strict=True):
         aligned, padding = plan.alignment(schema, name), points - part.point_count
         for window in part.windows(points):
             x, y, mask = part.outputs(window)
-            for role in result.shapes.keys() & INPUTS:
-                writer.append(role, aligned(role, part.inputs(role, window)))
+            inputs = {role: part.inputs(role, window) for role in result.shapes.keys() & INPUTS}
+            if part.request.bad_runs == "drop":
+                failed = _failed(inputs.values(), y, mask)
+                dropped += (done + np.flatnonzero(failed)).tolist()
+                mask = mask & ~failed[:, None]
+                inputs = {role: np.where(np.isfinite(v), v, 0) for role, v in inputs.items()}
+            for role, values in inputs.items():
+                writer.append(role, aligned(role, values))
             if plan.x is None:
                 x = np.broadcast_to(aligned("x", x), (len(mask), *x.shape[1:]))
                 writer.append("x", _padded(x, padding))
@@ -204,9 +212,20 @@ def write(plan: Plan, writer: ArrayWriter, progress: Progress = lambda *_: None)
             progress(done, count)
     if not counted:
         raise ValueError("every point is masked or missing")
+    if dropped:
+        names = run_names(plan.schema, (count,), dropped)
+        message = f"dropped {len(dropped)} of {count} runs with NaN or infinity: {names}"
+        warnings.warn(message, stacklevel=3)
     if "mask" in result.shapes:
         result.origins["mask"] = f"{counted:,} of {count * points:,} points count"
     return result
+
+
+def _failed(inputs: Iterable[np.ndarray], y: np.ndarray | None, mask: np.ndarray) -> np.ndarray:
+    """(n,): the samples with NaN or infinity in a value that counts."""
+    flaws = [~np.isfinite(values) for values in inputs]
+    flaws += [] if y is None else [~np.isfinite(y).all(-1) & mask]
+    return np.any([each.any(1) for each in flaws], axis=0)
 
 
 def _padded(values: np.ndarray, padding: int) -> np.ndarray:

@@ -29,6 +29,10 @@ class Entry:
     def array(self) -> Array:
         return self.matches[0].array
 
+    def seems_finite(self) -> bool:
+        """As far as the listing shows."""
+        return bool(self.array.problem or np.isfinite(_probe(self.array)).all())
+
     def describe(self) -> tuple[str, str, str, str]:
         """Name, shape, type, and the values or what stands in the way of reading them."""
         array, count = self.array, len(self.matches)

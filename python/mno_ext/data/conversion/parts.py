@@ -97,7 +97,8 @@ class Part:
             values = view.read(order, window)
             if self.request.fill is not None:
                 values = np.where(np.isnan(values), self.request.fill, values)
-            view.check_finite(values, order, window, None, FILL_REMEDY)
+            if self.request.bad_runs != "drop":
+                view.check_finite(values, order, window, None, FILL_REMEDY, may_drop=True)
             values = np.broadcast_to(values, (*leading, *values.shape[len(leading) :]))
             pieces.append(values.reshape(math.prod(leading), -1))
         return np.concatenate(pieces, axis=1)
@@ -124,7 +125,9 @@ class Part:
             counted &= ~np.isnan(values).any(-1, keepdims=True)
         for role, pieces in read.items():
             for view, values in zip(self.views[role], pieces, strict=True):
-                view.check_finite(values, self._order(role), window, counted, MASK_REMEDY)
+                if role == "x" or self.request.bad_runs != "drop":
+                    order = self._order(role)
+                    view.check_finite(values, order, window, counted, MASK_REMEDY, role == "y")
         x = self._joined(read["x"], leading if self.moves else [1] * len(leading))
         y = self._joined(read["y"], leading) if read["y"] else None
         return Outputs(x, y, counted.reshape(-1, self.point_count))

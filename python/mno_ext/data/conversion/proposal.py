@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields
@@ -13,9 +14,10 @@ from mno_ext.data.conversion.recognisers import recognise
 from mno_ext.data.conversion.recognisers.contents import Contents, Reading
 from mno_ext.data.conversion.recognisers.names import ID, kind
 from mno_ext.data.conversion.specs import ROW, as_arguments, is_point_axis
-from mno_ext.data.files import IN_MEMORY_BYTES, NAMES, listed, standard_arrays
+from mno_ext.data.files import IN_MEMORY_BYTES, NAMES, listed, load_data, standard_arrays
 from mno_ext.data.formats.arrays import PICKLED, ReadOptions
 from mno_ext.data.formats.tables import ROWS
+from mno_ext.data.screening import screened
 
 _BLANKS = shlex.split("--alpha <parameters> --u <functions> --x <coordinates> --y <outputs>")
 _ROLES_HINT = "Put one or more arrays in each <...>, and leave out the roles that the data lacks."
@@ -37,6 +39,10 @@ _RUNS_HINT = (
     "'NAME[file,p]' has a row for each of them."
 )
 _LABELS_HINT = "A column of text can be a parameter, with --labels COLUMN."
+_NOT_FINITE = (
+    "There is NaN or infinity in {}. In `mno convert`, --bad-runs drop leaves out those runs, "
+    "and --mask-missing only the missing points."
+)
 
 
 @dataclass
@@ -81,6 +87,12 @@ def inspect(
             result.layout = "a standard layout, which needs no conversion"
             result.commands.append(shlex.join(["mno", "train", *files, "--out", "run"]))
             result.notes += [f"Not used: {listed(others)}."] * bool(others)
+            if size > IN_MEMORY_BYTES:
+                result.notes.append("The file is large, so only `mno train` looks for bad runs.")
+            elif flaws := _flaws(files[0]):
+                result.layout = "a standard layout, but training will stop at the bad runs below"
+                result.notes += flaws
+            return result
         elif (not is_standard or doubts) and (recognised := recognise(contents)):
             result.layout, reading = recognised
             result.commands.append(converting(as_arguments(reading.specs)))
@@ -92,7 +104,20 @@ def inspect(
                 use = "train" if "y" in contents.entries else "predict"
                 ignoring = f", but would ignore {listed(doubts)}" * bool(doubts)
                 result.notes.append(f"`mno {use}` reads the file as it is{ignoring}.")
+        if flawed := [entry.name for entry in found if not entry.seems_finite()]:
+            result.notes.append(_NOT_FINITE.format(listed(flawed)))
     return result
+
+
+def _flaws(path: str) -> list[str]:
+    """What `mno train` would say of the file's runs, a line at a time."""
+    try:
+        with warnings.catch_warnings():  # the unused arrays have their own note
+            warnings.simplefilter("ignore")
+            screened(load_data(path), "stop")
+    except ValueError as error:
+        return str(error).splitlines()
+    return []
 
 
 def _is_standard(contents: Contents) -> bool:

@@ -15,8 +15,10 @@ from mno_ext.data.conversion.specs import (
     Request,
     is_sample_axis,
 )
+from mno_ext.data.conversion.strays import check_strays
 from mno_ext.data.conversion.views import View, view_of
-from mno_ext.data.dataset import CHUNK_VALUES, row_ids
+from mno_ext.data.dataset import CHUNK_VALUES
+from mno_ext.data.duplicates import row_ids
 from mno_ext.data.formats.arrays import blocks, check_memory
 
 Views = dict[str, list[View]]  # by role
@@ -49,6 +51,9 @@ def gather_rows(views: Views, request: Request, is_query: bool) -> Views:
         roles = ("alpha",) if request.sensors else INPUTS
         keys = [view for role in roles for view in views[role] if ROW in view.sizes]
     ids = _ids(keys, count, request.fill if not request.group else None)
+    if keys and views["y"]:
+        others = [v for role in INPUTS for v in views[role] if ROW in v.sizes and request.group]
+        check_strays(keys, ids, [_ids([view], count) for view in others], x)
     samples = len(np.unique(ids[kept]))
     if not is_query and views["y"] and not request.group and 2 * samples > len(kept) > 1:
         raise ValueError(
@@ -130,10 +135,13 @@ def _counted_rows(views: Views, request: Request, count: int) -> np.ndarray:
                     counted[part] &= flat.any(1)
                 elif role in ("x", "y") and request.masks_missing:
                     counted[part] &= ~np.isnan(flat).all(1)
+                elif request.bad_runs == "drop" and role in ("y", *INPUTS):
+                    continue
                 elif not (role in INPUTS and request.sensors) and not views["mask"]:
                     remedies = {"x": MASK_REMEDY, "y": MASK_REMEDY, "group": "every row needs one"}
                     remedy = remedies.get(role, FILL_REMEDY)
-                    view.check_finite(values, order, {ROW: part}, None, remedy)
+                    may_drop = role in ("y", *INPUTS)
+                    view.check_finite(values, order, {ROW: part}, None, remedy, may_drop)
     if not counted.any():
         raise ValueError(f"every row of {views['x'][0].where.removesuffix(': ')} is masked")
     return counted

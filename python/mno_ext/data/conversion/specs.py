@@ -134,14 +134,20 @@ class Request:
     sensors_at: Sequence[str] = ()
     rename: Mapping[str, str] = field(default_factory=dict)
     units: Mapping[str, str] = field(default_factory=dict)
+    bad_runs: str = "stop"
+
+    def __post_init__(self) -> None:
+        if self.bad_runs not in ("stop", "drop"):
+            raise ValueError(f"bad_runs must be stop or drop, got {self.bad_runs!r}")
 
     @property
     def masks_missing(self) -> bool:
         return self.mask_missing or self.missing is not None
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON."""
-        return asdict(self) | {"slices": list(map(str, self.slices))}
+        """Ready for JSON. Consent to drop runs is for the files at hand, so it is left out."""
+        stored = asdict(self) | {"slices": list(map(str, self.slices))}
+        return {name: value for name, value in stored.items() if name != "bad_runs"}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Request":

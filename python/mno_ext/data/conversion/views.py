@@ -94,6 +94,7 @@ class View:
         window: Window,
         counted: np.ndarray | None,
         remedy: str,
+        may_drop: bool,
     ) -> None:
         """Name the first NaN or infinity of what `read` gave, by its place in the user's array."""
         good = np.isfinite(values)
@@ -105,7 +106,9 @@ class View:
             part[at[name] if name else 0] for name, part in zip(self.names, ranges, strict=True)
         ]
         infinite = np.isinf(np.broadcast_to(values, bad.shape)[place])
-        raise ValueError(f"{self}{index} is {'infinite' if infinite else f'missing; {remedy}'}")
+        problem = "infinite" if infinite else f"missing; {remedy}"
+        dropping = "; --bad-runs drop leaves out the whole run" * may_drop
+        raise ValueError(f"{self}{index} is {problem}{dropping}")
 
 
 def view_of(

@@ -6,6 +6,7 @@ with its numbers in `u_*@header`; and a table without a header is one matrix, na
 
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ import numpy as np
 
 from mno_ext.data.formats.arrays import Array, ReadOptions, Refused, in_memory, unreadable
 from mno_ext.data.formats.dialect import EXPONENT, MISSING, OTHER_MARK, find_dialect, thousands
+from mno_ext.data.formats.footers import check_last_line, summary_lines
 
 ROWS = "(rows)"  # the name of a table's first axis
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
@@ -82,29 +84,41 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
     # From 3.1 pandas rounds correctly by default, and has no such option.
     old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
     texts = {k: str for k, title in enumerate(titles) if title in options.texts}
-    with path.open(encoding=options.encoding) as file:
-        for _ in range(start - 1):
-            file.readline()
-        try:
-            table = pandas.read_csv(
-                file,
-                sep=r"\s+" if delimiter == " " else delimiter,
-                decimal=decimal,
-                names=range(width),
-                dtype=texts,
-                skip_blank_lines=False,
-                skipinitialspace=True,
-                keep_default_na=False,
-                na_values=MISSING,
-                low_memory=False,
-                **({"float_precision": "round_trip"} if old else {}),
-            )
-        except pandas.errors.ParserError as error:
-            detail = str(error).split("error: ")[-1].strip()
-            detail = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) + start - 1), detail)
-            raise Refused(f"is not one table: {detail}") from None
-    table.index += start
-    table = table.dropna(how="all")
+
+    def read(rows: int | None = None) -> Any:
+        with path.open(encoding=options.encoding) as file:
+            for _ in range(start - 1):
+                file.readline()
+            try:
+                table = pandas.read_csv(
+                    file,
+                    sep=r"\s+" if delimiter == " " else delimiter,
+                    decimal=decimal,
+                    names=range(width),
+                    nrows=rows,
+                    dtype=texts,
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                    keep_default_na=False,
+                    na_values=MISSING,
+                    low_memory=False,
+                    **({"float_precision": "round_trip"} if old else {}),
+                )
+            except pandas.errors.ParserError as error:
+                detail = str(error).split("error: ")[-1].strip()
+                detail = re.sub(
+                    r"(?<=line )\d+", lambda line: str(int(line[0]) + start - 1), detail
+                )
+                raise Refused(f"is not one table: {detail}") from None
+        table.index += start
+        return table.dropna(how="all")
+
+    if len(table := read()):
+        check_last_line(path, options.encoding, delimiter, table.index[-1], len(table))
+    if len(table) > 3 and (lines := summary_lines(table, decimal)):
+        which = f"line {lines[0]}" + f" and the {len(lines) - 1} after it" * (len(lines) > 1)
+        warnings.warn(f"{path}: left out {which}, a summary of the rows above", stacklevel=1)
+        table = read(lines[0] - start)  # its label may have made a column text
     if header and delimiter == " ":
         _check_gaps(path, options, set(table.index[table[len(titles) - 1].isna()]), len(titles))
     filled = table.notna().any().to_numpy()
