@@ -4,7 +4,9 @@ import math
 
 from torch import Tensor
 
-from mno_ext.models import Surrogate
+from mno_ext.data import Samples
+from mno_ext.models import OutputScale, Surrogate
+from mno_ext.models.datasets import physical_outputs, warped_outputs
 from mno_ext.models.records import fingerprint
 
 
@@ -22,8 +24,27 @@ def check_bands(model: Surrogate) -> None:
         )
 
 
-def band_edges(model: Surrogate, y: Tensor) -> tuple[Tensor, Tensor]:
-    """The low and high edges around the model's outputs `y` (..., C)."""
+def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Tensor]:
+    """The low and high edges around the model's outputs `y` (B, J, C) for `inputs`."""
     assert model.bands is not None
     width, limit = model.bands.half_width.to(y), model.clip or math.inf
-    return (y - width).clamp(min=-limit), (y + width).clamp(max=limit)
+    low, high = y - width, y + width
+    if (scaling := model.scaling) is not None and isinstance(scaling.y, OutputScale):
+        warped = warped_outputs(scaling, inputs, y)
+        low = physical_outputs(scaling, inputs, warped - width).minimum(y)
+        high = physical_outputs(scaling, inputs, warped + width).maximum(y)
+    return low.clamp(min=-limit), high.clamp(max=limit)
+
+
+def describe_bands(model: Surrogate) -> str:
+    """A sentence that says how wide each channel's band is."""
+    assert model.bands is not None and model.scaling is not None
+    forms = {
+        "linear": lambda width: f"+- {width:.3g}",
+        "log": lambda width: f"times or divided by {1 + float(f'{math.expm1(width):.3g}'):g}",
+        "amplitude": lambda width: f"+- {100 * width:.3g}% of the sample's amplitude",
+    }
+    kinds, names = model.scaling.output_kinds(), model.schema.titles("y")
+    widths = model.bands.half_width.tolist()
+    parts = (f"{forms[k](w)} for {n}" for k, w, n in zip(kinds, widths, names, strict=True))
+    return f"The {100 * model.bands.coverage:g}% bands are the prediction {', '.join(parts)}."

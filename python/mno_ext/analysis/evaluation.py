@@ -20,6 +20,7 @@ from mno_ext.models.datasets import align
 from mno_ext.schema import Schema
 
 Summary = dict[str, float | None]
+_SUMMING = 1e-14  # the relative error of a mean in float64
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Evaluation:
     # If the model has bands: their `coverage`, and the mean share of a sample that is `covered`.
     bands: dict[str, float] | None = None
     schema: Schema | None = None  # names the channels, which are in the model's order
+    # (C,): the standard deviation of y over all these samples and points; 0 for a constant.
+    channel_variation: Tensor | None = None
 
     @property
     def relative_l2(self) -> Summary:
@@ -49,17 +52,34 @@ class Evaluation:
         """The root of the mean, over samples, of each sample's mean squared error."""
         return float(_norm(self.channel_rmse, 0)) / math.sqrt(len(self.channel_rmse))
 
+    @property
+    def of_variation(self) -> list[float | None]:
+        """Each channel's RMSE over its variation, which no offset flatters. Predicting one number
+        everywhere gives 1 at best, and a constant channel has None."""
+        spreads = (
+            0 * self.channel_rmse if self.channel_variation is None else self.channel_variation
+        )
+        return [None if math.isnan(e) else e for e in _ratio(self.channel_rmse, spreads).tolist()]
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the errors of single samples, ready for JSON."""
 
-        def section(errors: Tensor, rmse: float) -> dict[str, Any]:
+        def section(errors: Tensor, rmse: float, of_variation: float | None) -> dict[str, Any]:
             zeros = int(errors.isnan().sum())
-            return {"relative_l2": _summary(errors), "rmse": rmse, "zero_targets": zeros}
+            return {
+                "relative_l2": _summary(errors),
+                "rmse": rmse,
+                "of_variation": of_variation,
+                "zero_targets": zeros,
+            }
 
         schema = self.schema or Schema.unnamed(y=len(self.channel_rmse))
-        channels = map(section, self.channel_errors.T, self.channel_rmse.tolist())
+        channels = map(
+            section, self.channel_errors.T, self.channel_rmse.tolist(), self.of_variation
+        )
         named = zip(schema.columns("y"), schema.units("y"), channels, strict=True)
-        return section(self.errors, self.rmse) | {
+        worst = max((each for each in self.of_variation if each is not None), default=None)
+        return section(self.errors, self.rmse, worst) | {
             "channels": [{"name": name, "unit": unit} | errors for name, unit, errors in named],
             "samples": len(self.samples),
             "clipped_outputs": self.cautions.clipped,
@@ -91,7 +111,7 @@ def evaluate(model: Surrogate, data: Data, samples: Tensor | None = None) -> Eva
     def predictions(samples: Tensor) -> Iterator[tuple[Samples, Tensor]]:
         for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
             if bands is not None:
-                shares.append(float(_covered(chunk, *band_edges(model, predicted)).sum()))
+                shares.append(float(_covered(chunk, *band_edges(model, predicted, chunk)).sum()))
             yield chunk, predicted
 
     evaluation = replace(score(samples, predictions(samples), cautions), schema=data.schema)
@@ -118,6 +138,7 @@ def score(
     """The errors of any method, from chunks of `samples` and its (B, J, C) predictions for them."""
     # Plain floats: small tensors kept between large ones would stop the heap from reusing those.
     rows: list[list[list[float]]] = []
+    eps = 0.0
     for chunk, predicted in predictions:
         assert chunk.y is not None
         y = chunk.y.double().reshape(predicted.shape)
@@ -125,15 +146,23 @@ def score(
         if chunk.mask is not None:
             y, predicted = (t.masked_fill(~chunk.mask[..., None], 0) for t in (y, predicted))
             points = chunk.mask.sum(1, keepdim=True)
-        norms = torch.stack([_norm(predicted - y, 1), _norm(y, 1)])
-        rows += (norms / points.double().sqrt()).transpose(0, 1).tolist()
-    error, size = torch.tensor(rows, dtype=torch.float64).unbind(1)  # (S, C) root mean squares
+        mean, eps = (y / points[..., None]).sum(1), torch.finfo(chunk.y.dtype).eps
+        centred = y - mean[:, None]
+        centred = centred if chunk.mask is None else centred * chunk.mask[..., None]
+        norms = torch.stack([_norm(predicted - y, 1), _norm(y, 1), _norm(centred, 1)])
+        rows += torch.cat([norms / points.double().sqrt(), mean[None]]).transpose(0, 1).tolist()
+    # Each is (S, C), and the first three are root mean squares.
+    error, size, spread, means = torch.tensor(rows, dtype=torch.float64).unbind(1)
+    centre = (means / len(means)).sum(0)
+    variation = _norm(torch.cat([spread, means - centre]), 0) / math.sqrt(len(means))
+    rounding = max(eps / 2, _SUMMING) * centre.abs()
     return Evaluation(
         samples=samples,
         errors=_ratio(_norm(error, 1), _norm(size, 1)),
         channel_errors=_ratio(error, size),
         channel_rmse=_norm(error, 0) / math.sqrt(len(error)),
         cautions=cautions,
+        channel_variation=variation * (variation > rounding),
     )
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mno_ext._files import atomic_write
 from mno_ext.analysis.export_module import Keyed, Standalone
-from mno_ext.models import Surrogate
+from mno_ext.models import Affine, OutputScale, Radial, Surrogate
 from mno_ext.models.examples import example_inputs
 from mno_ext.ops import backend
 from mno_ext.schema import ROLES
@@ -114,10 +114,20 @@ def _interface(model: Surrogate) -> torch.dtype:
     for name in ("alpha", "u", "x", "y"):
         if (affine := getattr(model.scaling, name, None)) is not None:
             ends = torch.stack([affine.low, affine.high])
-            blurred = limits.eps * ends.abs() + limits.tiny > ROUNDING * affine.unit(ends)
+            blurred = limits.eps * ends.abs() + limits.tiny > ROUNDING * _units(affine, ends)
             if (blurred & (affine.high > affine.low)).any() or ends.abs().max() > limits.max / 10:
                 return torch.float64
     return torch.promote_types(model._like().dtype, torch.float32)
+
+
+def _units(affine: Affine, ends: Tensor) -> Tensor:
+    """What the ends of a range must be resolved against. An amplitude makes that relative."""
+    if isinstance(affine, Radial):
+        return affine.unit(ends).where(affine.weights == 0, ends.abs().amax(0))
+    if isinstance(affine, OutputScale) and affine.growth is not None:
+        plain = affine.unit(ends, torch.ones(()))
+        return plain.where(~affine.growth.any(0), ends.abs().amax(0))
+    return affine.unit(ends)
 
 
 def _error(
@@ -130,9 +140,11 @@ def _error(
     found = torch.cat([torch.atleast_3d(each) for each in outputs], -1)
     if found.shape != expected.shape:
         return torch.inf
-    shift, scale = (0, 1) if model.scaling is None else model.scaling.y.table[:2]
-    rounding = 4 * torch.finfo(dtype).eps * expected.abs()
-    size = (expected - shift).abs().amax((0, 1)) + scale + rounding / TOLERANCE
+    size = expected.abs().amax((0, 1)) + 1
+    if (scaling := model.scaling) is not None:
+        given = expected, scaling.amplitude(arrays.get("alpha"), arrays.get("u"))
+        size = (scaling.y.standardize(*given).abs().amax((0, 1)) + 1) * scaling.y.unit(*given)
+    size = size + 4 * torch.finfo(dtype).eps * expected.abs() / TOLERANCE
     return float(((found - expected).abs() / size).nan_to_num(torch.inf).max())
 
 

@@ -13,6 +13,7 @@ from mno_ext.analysis.bands import band_edges, check_bands
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.formats.arrays import MAX_BYTES
+from mno_ext.data.subsets import inputs_only
 from mno_ext.models import Affine, Surrogate
 from mno_ext.models.datasets import align, output_chunks
 from mno_ext.models.scaling import warp
@@ -86,7 +87,8 @@ class Predictor:
 
     def band(self, block: range) -> Band:
         y = self.values(block)
-        edges = band_edges(self.model, y[..., self.order.argsort()])
+        inputs = inputs_only(self.aligned).block(block.start, block.stop)
+        edges = band_edges(self.model, y[..., self.order.argsort()], inputs)
         return Band(y, *(edge[..., self.order] for edge in edges))
 
     def everything(self) -> range:

@@ -41,14 +41,19 @@ def error_table(evaluation: Evaluation) -> str:
             if is_one
             else sections | channels
         )
-    rows = [["Relative L2 error", *report["relative_l2"], "RMSE"]]
+    rows = [["Relative L2 error", *report["relative_l2"], "RMSE", "/variation"]]
     notes = []
     for name, part in sections.items():
         rows.append([name, *map(percent, part["relative_l2"].values()), f"{part['rmse']:.3g}"])
+        rows[-1].append(
+            "constant" if part["of_variation"] is None else percent(part["of_variation"])
+        )
         if part["zero_targets"]:
             notes.append(
                 f"{name}: y is all zero in {part['zero_targets']}; only RMSE counts those."
             )
+    worst = ", of the worst channel in the first row" * (len(sections) > 1)
+    notes.append(f"/variation is the RMSE over the standard deviation of y{worst}.")
     if bands := report["bands"]:
         nominal, covered = percent(bands["coverage"]), percent(bands["covered"])
         notes.append(f"The {nominal} bands cover {covered} of the points.")

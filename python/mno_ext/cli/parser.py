@@ -140,6 +140,13 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--density", metavar="D", type=share, help="prune theta to this share of its entries"
     )
+    sub.add_argument(
+        "--output-scale",
+        metavar="KIND",
+        type=lambda text: text.split(",") if "," in text else text,
+        default="auto",
+        help="linear, log or amplitude, or KIND,KIND,... by channel; default: auto",
+    )
     sub.add_argument("--learning-rate", metavar="R", type=positive, help="the peak rate")
     add_bad_runs(sub)
     add_device(sub)

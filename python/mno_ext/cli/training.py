@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from mno_ext import analysis, save
 from mno_ext._files import locked
+from mno_ext.analysis.bands import describe_bands
 from mno_ext.analysis.report.comparison import validate
 from mno_ext.cli.loading import load_model
 from mno_ext.cli.outputs import (
@@ -37,6 +38,7 @@ _PASSED_ON = (
     "coverage",
     "resume",
     "bad_runs",
+    "output_scale",
 )
 
 
@@ -74,8 +76,9 @@ def _run(
     )
     if not writes:
         return 0
-    for reading in history.settings["inputs"] or () if arguments.quiet else ():
-        print(printable(reading))
+    for name in ("inputs", "outputs") if arguments.quiet else ():
+        for reading in history.settings[name] or ():
+            print(printable(reading))
     save_run(model, history, folder, overwrite)
     checkpoint.unlink(missing_ok=True)
     name = arguments.data.name
@@ -83,9 +86,7 @@ def _run(
     evaluation = validate(model, data, history.split) if report is None else report.model
     print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
     if model.bands is not None:
-        pairs = zip(model.bands.half_width.tolist(), model.schema.titles("y"), strict=True)
-        widths = printable(", ".join(f"{width:.3g} for {name}" for width, name in pairs))
-        print(f"The {100 * model.bands.coverage:g}% bands are the prediction +- {widths}.")
+        print(printable(describe_bands(model)))
     if report is not None:
         print(f"\n{printable(report.verdict)}")
     if not history.beats_mean:

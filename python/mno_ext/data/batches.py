@@ -17,6 +17,8 @@ from mno_ext.data.subsets import inputs_only
 
 # Takes an array's name and values in physical units.
 Standardize = Callable[[str, Tensor], Tensor]
+# Gives the y of some samples, for a scale that depends on their inputs.
+Targets = Callable[[Samples], Any]
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,10 @@ class Batches:
         seed: int,
         device: torch.device,
         dtype: torch.dtype,
+        targets: Targets = lambda chunk: chunk.y,
     ) -> None:
         self.data, self.standardize, self.device, self.dtype = data, standardize, device, dtype
-        self.rng = np.random.default_rng(seed)
+        self.targets, self.rng = targets, np.random.default_rng(seed)
         tasks, order = data.task_ids()[samples].sort(stable=True)
         samples = samples[order]
         counts = data.point_counts()[samples]
@@ -162,7 +165,7 @@ class Batches:
         if window < count:  # repeat the start, so that a window may run past the end
             order = torch.cat([order, order[:window]])
         x = self._stage("x", iter([data.x[order]]), len(order))
-        pieces = (chunk.y[:, order] for chunk in data.chunks(samples) if chunk.y is not None)
+        pieces = (self.targets(chunk)[:, order] for chunk in data.chunks(samples))
         y = self._stage("y", pieces, len(samples))
         mask = None
         if data.mask is not None:
@@ -178,7 +181,9 @@ class Batches:
         def pieces(name: str) -> Iterator[Tensor]:
             for chunk in self.data.chunks(samples):
                 assert chunk.y is not None
-                values = chunk.y if name == "y" else chunk.x.expand(len(chunk.y), -1, -1)
+                values = (
+                    self.targets(chunk) if name == "y" else chunk.x.expand(len(chunk.y), -1, -1)
+                )
                 values = values[:, order]
                 yield values.flatten(0, 1) if chunk.mask is None else values[chunk.mask[:, order]]
 

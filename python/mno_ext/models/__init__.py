@@ -9,7 +9,7 @@ from .mno import MNO
 from .networks import MLP, ConvBranch
 from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
-from .scaling import Affine, Scaling, choose_knees, warp
+from .scaling import Affine, OutputScale, Radial, Scaling, choose_knees, warp
 from .separable import SeparableMNO
 from .statistics import measure_tasks
 from .storage import load, save
@@ -28,6 +28,8 @@ __all__ = [
     "MIONet",
     "Mean",
     "OperatorModel",
+    "OutputScale",
+    "Radial",
     "Scaling",
     "Seen",
     "SeparableMNO",

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from .precision import check_precision
+from .scaling import OutputScale, Scaling
 from .surrogate import Surrogate
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def align(model: Surrogate, data: "Dataset") -> "Dataset":
     aligned = data.aligned_to(model.schema)
     if isinstance(aligned.y, Tensor) and aligned.channels != model.channels:  # one of them is 1
         aligned.y = aligned.y[..., None] if model.channels else aligned.y[..., 0]
+    check_precision(model.scaling, model.schema, alpha=data.alpha, u=data.u, x=data.x)
     if model.scaling is None or model.schema.is_named("x"):
         return aligned
     # Without names, only its range shows whether the model was trained at these j / n.
@@ -35,6 +38,31 @@ def align(model: Surrogate, data: "Dataset") -> "Dataset":
                 f"was trained on others; convert the data with --x, or --grid {quantity}=START:STOP"
             )
     return aligned
+
+
+def amplitudes(scaling: Scaling, chunk: "Samples") -> Tensor | None:
+    """`scaling.amplitude` of samples on the CPU; it is on the scaling's device."""
+    if getattr(scaling.y, "growth", None) is None:
+        return None
+    device = scaling.y.table.device
+    alpha, u = (None if t is None else t.to(device) for t in (chunk.alpha, chunk.u))
+    return scaling.amplitude(alpha, u)
+
+
+def warped_outputs(scaling: Scaling | None, chunk: "Samples", y: Tensor) -> Tensor:
+    """Physical outputs of these samples on the scale of learning, as float64 (B, J, C)."""
+    y = torch.atleast_3d(y).double()
+    if scaling is None:
+        return y
+    return scaling.y.warped(y.to(scaling.y.table.device), amplitudes(scaling, chunk)).cpu()
+
+
+def physical_outputs(scaling: Scaling, chunk: "Samples", warped: Tensor) -> Tensor:
+    """The inverse of `warped_outputs`, with zero for a value of the wrong sign."""
+    if not isinstance(y := scaling.y, OutputScale):
+        return warped
+    standardized = (warped.to(y.table.device) - y.shift) / y.scale
+    return y.signed(y.restore(standardized, amplitudes(scaling, chunk))).cpu()
 
 
 @contextmanager

@@ -32,6 +32,8 @@ class Mean(Wrapper):
         ):
             return
         assert self.scaling is not None and self.scaling.alpha is not None
+        if any(each.scaling.output_kinds() != self.scaling.output_kinds() for each in members):
+            return  # their errors have different units
         centre = (self.statistics.low + self.statistics.high).to(self.scaling.alpha.table) / 2
         units = [each.scaling.alpha.unit(centre).cpu() for each in members]
         offsets = [m.statistics.offsets * u / units[0] for m, u in zip(members, units, strict=True)]

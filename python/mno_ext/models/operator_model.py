@@ -280,7 +280,7 @@ class OperatorModel(pipeline.Factorized):
         standardized: bool = False,
     ) -> Tensor:
         like = self._like()
-        leading = self._check_call(alpha, u, x, like.device)
+        leading = self._check_call(alpha, u, x, like.device, standardized)
         points, channels = x.shape[-2], self.channels or 1
         trailing = [points] if self.channels is None else [points, channels]
         # float32 cannot hold every float64 output, so those are scaled and clipped outside it.
@@ -303,14 +303,23 @@ class OperatorModel(pipeline.Factorized):
         x, layers, frequencies, head = pipeline.trunk(self, x, like.dtype)
         coefficients = pipeline.coefficients(self, alpha, u, head, pairing)
         clip = math.inf if self.clip is None else self.clip
-        table = None
+        table, is_curved = None, False
         if self.scaling is not None and (self.clip is not None or not standardized):
-            table = self.scaling.y.output_table(clip, standardized).expand(4, channels)
-        if wide:
-            raw = ops.point_stage(
+            is_curved = not self._is_output_affine()  # the kernels' last step is affine
+            if not is_curved:
+                table = self.scaling.y.output_table(clip, standardized).expand(4, channels)
+        if wide or is_curved:
+            y = ops.point_stage(
                 x, coefficients, layers, activation=self.activation, frequencies=frequencies
-            )
-            y = reference.finish(raw.double(), table, target, mask, clip)
+            ).double()
+            if is_curved:
+                amplitude = self._amplitude(alpha, u, standardized=True)
+                if amplitude is not None:
+                    amplitude = amplitude.expand(*leading, 1, channels)
+                    amplitude = pairing.arrange(amplitude, *y.shape[:2], 1, channels)
+                y, clip = self._finished(y, amplitude, standardized), math.inf
+            y = reference.finish(y, table, target, mask, clip)
+            y = y if wide else y.to(like.dtype)
         else:
             y = ops.point_stage(
                 *(x, coefficients, layers),
@@ -333,6 +342,8 @@ class OperatorModel(pipeline.Factorized):
         order: Sequence[int] | int,
         mask: Tensor | None = None,
     ) -> Tensor:
+        if not self._is_output_affine():  # the chain rule needs every lower derivative too
+            return Surrogate.derivative(self, alpha, u, x, order, mask)
         return derivatives.derivative(self, alpha, u, x, order, mask)
 
     def response(self, u: Tensor | None, x: Tensor) -> Callable[[Tensor], Tensor]:

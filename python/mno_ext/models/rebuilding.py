@@ -59,7 +59,10 @@ def fixed_outputs(model: Surrogate) -> Tensor:
     exact = torch.autocast("cpu", enabled=False)
     with _fixed_draws(), backend("reference"), evaluating(model), exact:
         y = torch.atleast_3d(model(inputs.get("alpha"), inputs.get("u"), inputs["x"])).double()
-    return (y if model.scaling is None else y - model.scaling.y.shift).nan_to_num(0, 0, 0)
+    if (scaling := model.scaling) is not None:
+        amplitude = scaling.amplitude(inputs.get("alpha"), inputs.get("u"))
+        y = scaling.y.warped(y, amplitude) - scaling.y.shift
+    return y.nan_to_num(0, 0, 0)
 
 
 def checked_points(model: Surrogate, points: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ def _check_shapes(record: object, **shapes: tuple[int | None, ...]) -> None:
 class TaskStatistics:
     """The training tasks and the error on held-out ones, which inversion needs.
 
-    `low`, `high` and `error` are physical; the rest is in the units that the networks see.
+    `low` and `high` are physical, and `error` is that of `scaling.y.warped`, which is physical on
+    a linear scale. The rest is in the units that the networks see.
     """
 
     mean: Tensor  # (m,)
@@ -67,9 +68,9 @@ class Seen:
 
 @dataclass(frozen=True, eq=False)
 class Bands:
-    """Conformal bands: the prediction plus or minus `half_width`."""
+    """Conformal bands: the prediction plus or minus `half_width`, on the scale of learning."""
 
-    half_width: Tensor  # (C,), in physical units
+    half_width: Tensor  # (C,), of `scaling.y.warped`, which is physical on a linear scale
     coverage: float
     count: int  # of the tasks, or inputs, that calibrated them
     weights: str  # the fingerprint of the model that was calibrated

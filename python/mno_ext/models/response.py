@@ -35,7 +35,8 @@ class Response:
         scaling, self.clip, self.count = model.scaling, model.clip, len(mask)
         _, x, _ = pipeline.group_points(x, mask, [self.count], scaling.x)
         self.x, self.y = scaling.x.standardize(x), scaling.y  # x is (1 or I, J, d)
-        self.outputs = model.response(pipeline.standardize(scaling.u, u), self.x)
+        self.scaling, self.u = scaling, pipeline.standardize(scaling.u, u)
+        self.outputs = model.response(self.u, self.x)
         self.step = STEP
         if model.physical_units and (affine := scaling.alpha) is not None:
             # A step must survive being added to alpha's offset.
@@ -44,8 +45,16 @@ class Response:
 
     def __call__(self, alpha: Tensor) -> Tensor:
         """Physical outputs (S, I, J, C) for standardized tasks (S, m)."""
-        y = self.y.restore(self.outputs(alpha)).expand(-1, self.count, -1, -1)
+        y = self.y.restore(self.outputs(alpha), self.amplitude(alpha))
+        y = y.expand(-1, self.count, -1, -1)
         return y if self.clip is None else y.clamp(-self.clip, self.clip)
+
+    def amplitude(self, alpha: Tensor) -> Tensor | None:
+        return self.scaling.amplitude(alpha[:, None], self.u, standardized=True)
+
+    def unit(self, alpha: Tensor, y: Tensor) -> Tensor:
+        """The physical size of a standardized unit, at the outputs (I, J, C) of one task (m,)."""
+        return self.y.unit(y[None], self.amplitude(alpha[None]))[0]
 
     def linearized(self, alpha: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and their slopes (S, r, I, J, C) along `directions` (r, m)."""

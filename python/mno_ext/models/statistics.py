@@ -119,8 +119,9 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
         u, x, y, mask = _readings(rows)
         response = Response(model, u, x, mask)
         predicted, slopes = response.linearized(inside[None], basis)
-        errors = torch.where(mask[..., None], y - predicted[0], 0) / model.scaling.y.scale
-        trials.append((response.x, mask, errors, slopes[0] / model.scaling.y.scale))
+        y = torch.where(mask[..., None], y, predicted[0])
+        unit = response.unit(inside, y.abs().maximum(predicted[0].abs()))
+        trials.append((response.x, mask, (y - predicted[0]) / unit, slopes[0] / unit))
 
     squares = [errors.square().sum((0, 1)) / mask.sum() for _, mask, errors, _ in trials]
     error = torch.stack(squares).mean(0).sqrt().clamp(min=1e-7)  # float32 can do no better

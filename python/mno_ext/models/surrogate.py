@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from ..schema import ROLES, Schema
 from . import calls, forward_mode, hyperparameters
 from .configuration import read_config
+from .precision import check_precision
 from .records import Bands, Seen, TaskStatistics
-from .scaling import Float64Buffers, Scaling
+from .scaling import Float64Buffers, OutputScale, Scaling
 
 # Every subclass that this process has defined, by module and qualified name. The latest counts.
 CLASSES: dict[tuple[str, str], type["Surrogate"]] = {}
@@ -109,7 +110,7 @@ class Surrogate(nn.Module):
             standardized: take and return the units of `scaling` instead of physical ones.
         """
         like = self._like()
-        leading = self._check_call(alpha, u, x, like.device)
+        leading = self._check_call(alpha, u, x, like.device, standardized)
         count, points = math.prod(leading), x.shape[-2]
         shape = [*leading, points, *([self.channels] if self.channels else [])]
         if target is not None:
@@ -129,7 +130,7 @@ class Surrogate(nn.Module):
             padding = 0 if standardized or self.scaling is None else self.scaling.x.low
             x = torch.where(mask.any(0) if is_shared else mask, x, padding)  # it may be NaN
 
-        y = self._clipped(self._computed(alpha, u, x, standardized), standardized).to(dtype)
+        y = self._computed(alpha, u, x, standardized).to(dtype)
         if target is not None:
             y = y - target.reshape(y.shape).to(dtype)
         if mask is not None:
@@ -197,24 +198,34 @@ class Surrogate(nn.Module):
         buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
         return next(filter(torch.is_floating_point, buffers), torch.empty(0))
 
+    def _is_output_affine(self) -> bool:
+        return self.scaling is None or not isinstance(self.scaling.y, OutputScale)
+
     def _compute_dtype(self) -> torch.dtype:
         return torch.float64 if self.physical_units else self._like().dtype
 
     def _check_call(
-        self, alpha: Tensor | None, u: Tensor | None, x: Tensor, device: torch.device
+        self,
+        alpha: Tensor | None,
+        u: Tensor | None,
+        x: Tensor,
+        device: torch.device,
+        standardized: bool = False,
     ) -> list[int]:
         """The output's leading axes, if the arguments suit the model."""
         calls.check_input("alpha", alpha, self.alpha_dim, device)
         calls.check_input("u", u, self.u_dim, device)
         calls.check_input("x", x, self.x_dim, device)
+        check_precision(None if standardized else self.scaling, self._schema, alpha=alpha, u=u, x=x)
         return calls.leading_shape(alpha, u, x)
 
     def _computed(
         self, alpha: Tensor | None, u: Tensor | None, x: Tensor, standardized: bool
     ) -> Tensor:
-        """`compute` as (B, J, C), from and to the caller's units."""
+        """`compute` as (B, J, C), clipped, from and to the caller's units."""
         scaling = self.scaling if self.physical_units == standardized else None
         dtype = self._compute_dtype()
+        amplitude = self._amplitude(alpha, u, standardized)
 
         def converted(name: str, values: Tensor | None) -> Any:
             if values is not None and (affine := getattr(scaling, name, None)) is not None:
@@ -224,15 +235,27 @@ class Surrogate(nn.Module):
         y = self.compute(converted("alpha", alpha), converted("u", u), converted("x", x))
         rows = next(each for each in (alpha, u) if each is not None)
         y = calls.check_computed(self, y, (rows.shape[0], x.shape[1], self.channels or 1))
-        if scaling is None:
-            return y
-        return scaling.y.standardize(y) if standardized else scaling.y.restore(y)
+        return self._finished(y, amplitude, standardized)
 
-    def _clipped(self, y: Tensor, standardized: bool) -> Tensor:
+    def _amplitude(
+        self, alpha: Tensor | None, u: Tensor | None, standardized: bool
+    ) -> Tensor | None:
+        return None if self.scaling is None else self.scaling.amplitude(alpha, u, standardized)
+
+    def _finished(self, y: Tensor, amplitude: Tensor | None, standardized: bool) -> Tensor:
+        """From the units of `compute` to the caller's, and clipped."""
+        if self.scaling is not None and self.physical_units == standardized:
+            affine = self.scaling.y
+            y = affine.standardize(y, amplitude) if standardized else affine.restore(y, amplitude)
+            # Not in training, where a value that is cut to zero would never recover.
+            if isinstance(affine, OutputScale) and not (standardized or self.training):
+                y = affine.signed(y)
         if self.clip is None:
             return y
         if self.scaling is None or not standardized:
             return y.clamp(-self.clip, self.clip)
+        if isinstance(self.scaling.y, OutputScale):
+            return self.scaling.y.clipped(y, self.clip, amplitude)
         low, high = self.scaling.y.output_table(self.clip, standardized)[2:]
         return y.clamp(low, high)
 

@@ -58,6 +58,7 @@ class Unfused(Surrogate):
         super().__init__(model.alpha_dim, model.u_dim, model.x_dim, model.channels, model.clip)
         self.model = model = copy.deepcopy(model)
         self.schema, self.scaling, self.sparse = model.schema, model.scaling, None
+        self.training = model.training
         if model.pattern is not None:
             indices = model.pattern.indices
             ones = torch.ones(indices.shape[1], dtype=model._like().dtype)

@@ -1,5 +1,6 @@
 """A surrogate that is made of other surrogates of the same quantities."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -62,8 +63,12 @@ def _shared_range(affines: Sequence[Affine | None]) -> Affine | None:
     low, high = first.low, first.high
     for other in filter(None, affines):
         low, high = low.maximum(other.low), high.minimum(other.high)
-    middle, knee = low / 2 + high / 2, torch.zeros_like(low) if first.knee is None else first.knee
-    return Affine(first.shift, first.scale, low.minimum(middle), high.maximum(middle), knee)
+    middle, shared = low / 2 + high / 2, copy.deepcopy(first)
+    rows = first.shift, first.scale, low.minimum(middle), high.maximum(middle)
+    shared.table = torch.stack(torch.broadcast_tensors(*rows))
+    if first.knee is not None:
+        shared.knee = first.knee.expand(len(middle)).clone()
+    return shared
 
 
 def _is_described(model: Surrogate) -> bool:

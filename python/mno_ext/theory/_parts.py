@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..models import DeepONetC, OperatorModel
+from ..models import Affine, DeepONetC, OperatorModel
 
 ROWS_PER_PASS = 4096  # keeps the hidden layers in cache
 
@@ -20,9 +20,9 @@ def networks(model: OperatorModel) -> dict[str, nn.Module]:
 
 
 def is_warped(model: OperatorModel, name: str) -> bool:
-    """Whether the model's scaling of "alpha", "u" or "x" is not affine."""
+    """Whether the model's scaling of "alpha", "u", "x" or "y" is not affine."""
     affine = getattr(model.scaling, name, None)
-    return affine is not None and affine.knee is not None
+    return affine is not None and (affine.knee is not None or type(affine) is not Affine)
 
 
 def network_rows(

@@ -269,6 +269,10 @@ def freeze(
     for part in free:
         if is_warped(model, part):
             raise ValueError(f"the model warps {part} by asinh, so it is no ReLU network of {part}")
+    if is_warped(model, "y"):
+        raise ValueError(
+            'the model\'s y is warped, so it is no ReLU network; fit it with output_scale="linear"'
+        )
     name = "l" if free == ["alpha"] and not concatenated else "b"
     branch = networks(model)[name]
     if not isinstance(branch, MLP) or not _is_relu(branch):

@@ -17,6 +17,7 @@ class Budget:
             raise ValueError(f"steps must be a positive integer, got {steps}")
         self.seconds = None if seconds is None else float(seconds)
         self.steps = None if steps is None else int(steps)
+        self.spent_steps = 0  # by trials before the run
         self.started = time.perf_counter()
 
     def elapsed(self) -> float:
@@ -27,7 +28,7 @@ class Budget:
         before the end."""
         steps, start = self.steps, self.elapsed()
         if steps is not None:
-            return lambda done: done / steps
+            return lambda done: done / (steps - self.spent_steps)
         assert self.seconds is not None
         span = max(self.seconds - start - reserve, 1e-9)
         return lambda done: share + (1 - share) * (self.elapsed() - start) / span

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Bands, Surrogate
-from mno_ext.models.datasets import align, output_chunks
+from mno_ext.models.datasets import align, output_chunks, warped_outputs
 from mno_ext.models.records import fingerprint
 from mno_ext.training.seen import refuse_seen
 
@@ -105,7 +105,8 @@ def set_bands(model: Surrogate, data: Dataset, coverage: float, samples: Tensor)
     generator, scores, weights = torch.Generator().manual_seed(0), [], []
     for numbers, chunk, predicted in output_chunks(model, data, samples):
         assert chunk.y is not None
-        errors = (predicted - torch.atleast_3d(chunk.y)).abs()
+        predicted, y = (warped_outputs(model.scaling, chunk, each) for each in (predicted, chunk.y))
+        errors = (predicted - y).abs()
         mask = torch.ones(errors.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
         if kept < mask.shape[1]:
             points = (torch.rand(mask.shape, generator=generator) + mask).topk(kept).indices

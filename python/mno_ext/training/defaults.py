@@ -105,6 +105,7 @@ def new_model(
     given: dict[str, Any],
     size: Preset = SMALL,
     convolutions: bool = True,
+    affine: bool = True,
 ) -> OperatorModel:
     """The model that `name` stands for, with the `given` arguments in place of the defaults."""
     p, h, n = size.ranks
@@ -115,7 +116,7 @@ def new_model(
         width[2] = min(width[2], 128)
     grids: dict[str, Any] = {}
     may_be_affine = name != "deeponet" and not given.keys() & {"depth", "u_shape", "u_branch"}
-    rank = affine_rank(data, train) if may_be_affine else None
+    rank = affine_rank(data, train) if affine and may_be_affine else None
     is_affine = rank is not None and rank < MAX_AFFINE_RANK
     if rank is not None and is_affine:
         # y is affine in u, so all that is hard to learn lies in alpha.

@@ -44,6 +44,7 @@ def fit(
     loss: Loss | None = None,
     callback: Callback | None = None,
     bad_runs: BadRuns = "stop",
+    output_scale: str | Sequence[str] = "auto",
     **architecture: Any,
 ) -> Surrogate:
     """Train a model on `data`, and return it with the weights that did best on validation.
@@ -70,6 +71,8 @@ def fit(
             error. Both are (B, J) or (B, J, C), in physical units, and zero at masked points.
         callback: `callback(model, record)` runs after each validation; a true result stops the run.
         bad_runs: "stop" names the runs that failed or lie wildly out; or "drop" or "keep" them.
+        output_scale: "linear", "log" or "amplitude", or one for each channel, in place of the scale
+            that is chosen for y.
         **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
 
     Raises:
@@ -99,6 +102,7 @@ def fit_with_history(
     loss: Loss | None = None,
     callback: Callback | None = None,
     bad_runs: BadRuns = "stop",
+    output_scale: str | Sequence[str] = "auto",
     **architecture: Any,
 ) -> tuple[Surrogate, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""

@@ -1,4 +1,4 @@
-"""A user's loss, on outputs in physical units."""
+"""The losses other than the fused one: a user's, and one that weighs samples alike."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -14,6 +14,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 # A loss gets float64 if a channel's mean is this many times its spread, or if its spread is so far
 # from 1 that a few powers of it would leave the range of float32.
 LARGE_OFFSET, EXTREME_SCALE = 1e3, 1e6
+# A sample counts as at least this large, relative to its amplitude.
+LEAST_SIZE = 0.1
 
 
 class RelativeLoss:
@@ -22,7 +24,12 @@ class RelativeLoss:
     def __init__(self, loss: Loss, model: Surrogate) -> None:
         assert model.scaling is not None
         self.loss, self.model, self.y = loss, model, model.scaling.y
-        shift, scale = self.y.shift, self.y.scale
+        self.scaling = model.scaling
+        is_linear = (
+            self.y.shift.new_tensor([k == "linear" for k in self.scaling.output_kinds()]) > 0
+        )
+        peak = self.y.low.abs().maximum(self.y.high.abs())
+        shift, scale = self.y.shift * is_linear, self.y.scale.where(is_linear, peak)
         is_offset = shift.abs() > LARGE_OFFSET * scale
         is_wide = (is_offset | (scale > EXTREME_SCALE) | (scale < 1 / EXTREME_SCALE)).any()
         self.dtype = torch.float64 if is_wide else model._like().dtype
@@ -56,7 +63,11 @@ class RelativeLoss:
 
     def _value(self, standardized: Tensor, batch: Samples) -> Tensor:
         assert batch.y is not None
-        pair = [self.y.restore(standardized.expand(batch.y.shape)), self.units.restore(batch.y)]
+        amplitude = self.scaling.amplitude(batch.alpha, batch.u, standardized=True)
+        if amplitude is not None and not self.model.channels:
+            amplitude = amplitude[..., 0]
+        standardized = standardized.expand(batch.y.shape)
+        pair = [self.y.restore(standardized, amplitude), self.units.restore(batch.y)]
         if (mask := batch.mask) is not None:
             pair = [each.where(mask[..., None] if each.ndim > 3 else mask, 0) for each in pair]
         predicted, target = (each.flatten(0, 1).to(self.dtype) for each in pair)
@@ -69,6 +80,51 @@ class RelativeLoss:
         if predicted.requires_grad and not value.requires_grad:
             raise ValueError("loss must be computed from its first argument, not detached")
         return value.reshape(())
+
+
+class EvenLoss:
+    """The mean squared error, but relative to each sample's own size in a channel that has an
+    amplitude. That evens out what the amplitude does not foresee."""
+
+    units = None  # its batches hold the standardized y
+
+    def __init__(self, model: Surrogate) -> None:
+        assert model.scaling is not None
+        y, like = model.scaling.y, model._like()
+        kinds = model.scaling.output_kinds()
+        self.model, self.is_relative = model, like.new_tensor([k == "amplitude" for k in kinds]) > 0
+        self.zero, self.least = (-y.shift / y.scale).to(like), (LEAST_SIZE / y.scale).to(like)
+        self.training_unit = 1.0
+
+    def calibrate(self, train: Iterable[Samples], validation: Iterable[Samples]) -> None:
+        """It has no units."""
+
+    def __call__(self, batch: Samples) -> Tensor:
+        squares, counts = self._squares(batch)
+        return (squares * counts).sum() / counts.sum().clamp(min=1)
+
+    def on_validation(self, batches: Iterable[Samples]) -> float:
+        return _mean(lambda batch: self._squares(batch)[0].mean(), batches)
+
+    def _squares(self, batch: Samples) -> tuple[Tensor, Tensor]:
+        """Each sample's loss, and its number of points."""
+        alpha, u, x, y, mask = batch
+        assert y is not None
+        errors = self.model(alpha, u, x, mask=mask, standardized=True) - y  # both 0 where masked
+        errors, y = (each if self.model.channels else each[..., None] for each in (errors, y))
+        counted = torch.ones_like(y[..., :1]) if mask is None else mask[..., None]
+        counts = counted.sum(-2)
+        sizes = ((y - self.zero).square() * counted).sum(-2) + self.least**2 * counts
+        sizes = sizes.where(self.is_relative, counts).where(counts > 0, 1)
+        return (errors.square().sum(-2) / sizes).mean(-1), counts[..., 0]
+
+
+def choose_loss(loss: Loss | None, model: Surrogate) -> RelativeLoss | EvenLoss | None:
+    """None for the fused mean squared error."""
+    assert model.scaling is not None
+    if loss is not None:
+        return RelativeLoss(loss, model)
+    return EvenLoss(model) if "amplitude" in model.scaling.output_kinds() else None
 
 
 @torch.no_grad()

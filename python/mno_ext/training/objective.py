@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from mno_ext.data import Samples
 from mno_ext.models import Surrogate
-from mno_ext.training.loss import RelativeLoss
+from mno_ext.training.loss import EvenLoss, RelativeLoss
 from mno_ext.training.physics import PhysicsLoss
 
 
@@ -14,7 +14,7 @@ class Objective(nn.Module):
     def __init__(
         self,
         model: Surrogate,
-        loss: RelativeLoss | None,
+        loss: RelativeLoss | EvenLoss | None,
         physics: PhysicsLoss | None,
         weight: float,
     ) -> None:

@@ -15,6 +15,7 @@ from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
 from mno_ext.training.loss import Loss
+from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
 
@@ -38,6 +39,7 @@ class Options:
     loss: Loss | None
     callback: Callback | None
     bad_runs: BadRuns
+    output_scale: str | Sequence[str]
     architecture: dict[str, Any]
 
     @property
@@ -56,6 +58,7 @@ class Options:
             raise ValueError(f"learning_rate must be positive and finite, got {self.learning_rate}")
         if self.density is not None and not 0 < self.density <= 1:
             raise ValueError(f"density must lie in (0, 1], got {self.density}")
+        wanted_kinds(self.output_scale, data.channels or 1)
         if self.resume and self.checkpoint is None:
             raise ValueError("resume needs a checkpoint, the file to continue from")
         if not all(isinstance(equation, Physics) for equation in self.equations):

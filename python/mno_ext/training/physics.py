@@ -77,7 +77,11 @@ class PhysicsLoss:
 
     def _sensitivities(self, term: Physics, samples: Tensor) -> list[float]:
         assert self.model.scaling is not None
-        batch, scale = self._draw(term.data, samples), self.model.scaling.y.scale
+        batch, scaling = self._draw(term.data, samples), self.model.scaling
+        with torch.no_grad():
+            y = torch.atleast_3d(self.model(*batch))
+        scale = scaling.y.unit(y, scaling.amplitude(batch[0], batch[1]))
+        scale = scale if self.model.channels else scale[..., 0]
 
         def values() -> list[Tensor]:
             found = [self.model(*batch) / scale, *self._residuals(term, batch)]

@@ -1,5 +1,6 @@
 """One run of `fit`: its choices, its set-up and its end."""
 
+import copy
 import sys
 import warnings
 import zlib
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.stream import needs_streaming
-from mno_ext.models import ConvBranch, OperatorModel, Surrogate
+from mno_ext.models import ConvBranch, OperatorModel, Scaling, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.records import fingerprint
@@ -25,11 +26,13 @@ from mno_ext.training.checkpoint import Checkpoints, State, describe_data
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.finish import finish, seconds_to_finish
 from mno_ext.training.history import History
-from mno_ext.training.loop import Trainer
-from mno_ext.training.loss import RelativeLoss
+from mno_ext.training.loop import DivergenceError, Trainer
+from mno_ext.training.loss import choose_loss
 from mno_ext.training.memory import affordable
 from mno_ext.training.objective import Objective
 from mno_ext.training.options import Options
+from mno_ext.training.output_choice import Choice, choose_outputs, wanted_kinds
+from mno_ext.training.outputs import share_outputs
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
 from mno_ext.training.scaling import input_readings
@@ -62,10 +65,13 @@ class Run:
         size = defaults.choose_size(self.split.train, budget, cores)
         torch.default_generator.manual_seed(options.seed)
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
+        self.kinds = wanted_kinds(options.output_scale, data.channels or 1)
         if isinstance(model, str):
             convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
             arguments = (model, data, self.split.train, options.architecture, size, convolutions)
-            model = affordable(lambda: defaults.new_model(*arguments), device)
+            model = affordable(
+                lambda: defaults.new_model(*arguments, "log" not in self.kinds), device
+            )
             self.data = data = align(model, data)  # a grid may be given to the model alone
         equations = [replace(e, data=e.data.aligned_to(data.schema)) for e in options.equations]
         self.options = replace(options, physics=equations)
@@ -86,6 +92,7 @@ class Run:
 
     def complete(self) -> tuple[Surrogate, History]:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
+        self.outputs = self._choose_outputs()
         trainer = self._trainer()
         reserve = 0.0
         if self.budget.seconds is not None:
@@ -100,7 +107,13 @@ class Run:
             rate = defaults.adapting_rate(rate, trainer.at.first_loss, len(self.split.train))
         readings = input_readings(self.data, self.split.train) if self.origin is None else []
         if speaks := options.progress and processes.rank == 0:
-            print(*readings, f"Validating on {self.split.description}.", sep="\n", file=sys.stderr)
+            print(
+                *readings,
+                *self.outputs.notes,
+                f"Validating on {self.split.description}.",
+                sep="\n",
+                file=sys.stderr,
+            )
             if options.resume:
                 found = (
                     f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
@@ -117,6 +130,7 @@ class Run:
         settings = self._settings() | {
             "learning_rate": rate,
             "inputs": readings or None,
+            "outputs": self.outputs.notes or None,
             "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
             "device": str(self.device),
             "threads": torch.get_num_threads(),
@@ -131,6 +145,38 @@ class Run:
             )
         return model, History(settings, self.split, trainer.records, is_useful)
 
+    def _choose_outputs(self) -> Choice:
+        if saved := self.checkpoints.saved:  # its scaling comes with the weights
+            choice = Choice(**saved.get("outputs", {}))
+        else:
+            kinds = self.kinds
+            if self.options.bounds is not None and self.origin is None:  # Def. 2.4 has no other
+                kinds = ["linear" if kind == "auto" else kind for kind in kinds]
+            given = self.model, self.data, self.split, [e.data for e in self.options.equations]
+            choice = self.processes.lead(
+                lambda: choose_outputs(*given, kinds, self.budget, self._trial)
+            )
+        self.checkpoints.header["outputs"] = {"notes": choice.notes, "steps": choice.steps}
+        self.budget.spent_steps = choice.steps
+        return choice
+
+    def _trial(self, scaling: Scaling, steps: int, seconds: float) -> Surrogate | None:
+        """This run in small, in one process. It leaves no trace in the real one."""
+        run = copy.copy(self)
+        run.model, run.outputs = copy.deepcopy(self.model), Choice(scaling)
+        run.budget, run.processes, run.samples = Budget(None, steps), Processes(), self.split.train
+        run.checkpoints = Checkpoints(None, False, run.processes)
+        run.options = replace(self.options, density=None, callback=lambda _, r: r.seconds > seconds)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            trainer = run._trainer()
+            try:
+                trainer.run(self.recipe.learning_rate, 0.0, run.checkpoints, tqdm(disable=True))
+            except DivergenceError:
+                return None
+        if trainer.at.share < 1:
+            raise TimeoutError
+        return run.model
+
     def _trainer(self) -> Trainer:
         model, data, split, processes = self.model, self.data, self.split, self.processes
         options, recipe = self.options, self.recipe
@@ -139,6 +185,7 @@ class Run:
         unlabelled, learners = [each.data for each in options.equations], knowledge.learners(model)
         new = [each for each in learners if each.scaling is None]
         knowledge.take_from_data(model, data, split.train, unlabelled)
+        share_outputs(self.outputs.scaling, new)
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             knowledge.take_from_checkpoint(model, saved["model"])
         model.to(self.device).zero_grad()
@@ -149,7 +196,7 @@ class Run:
         terms = list(zip(options.equations, drawn, strict=True))
         physics = PhysicsLoss(model, terms, seed) if terms else None
 
-        loss = None if options.loss is None else RelativeLoss(options.loss, model)
+        loss = choose_loss(options.loss, model)
         targets = None if loss is None else loss.units
         train = start.training_batches(model, data, self.samples, recipe.batch, seed, targets)
         validation = start.validation_batches(
@@ -227,6 +274,7 @@ class Run:
             "bounds": None if options.bounds is None else repr(options.bounds),
             "density": options.density and float(options.density),
             "loss": options.loss and _name(options.loss),
+            "output_scale": None if set(self.kinds) == {"auto"} else self.kinds,
             "physics": equations or None,
             "coverage": options.coverage and float(options.coverage),
             "dropped": self.data.dropped.tolist() or None,

@@ -9,6 +9,7 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, inputs_only, random_part
 from mno_ext.models import MLP, Affine, Scaling, Surrogate, choose_knees, warp
+from mno_ext.models.precision import check_precision, is_narrow, refuse
 from mno_ext.schema import INPUTS
 from mno_ext.training.inputs import Piece, explained, pieces
 from mno_ext.training.structure import coordinate_knees
@@ -18,6 +19,8 @@ EXAMPLES = 512
 # The scale of an output that never varies, relative to its value: the network's noise is then
 # invisible in physical units.
 CONSTANT_OUTPUT_SCALE = 1e-6
+# The points of one sample that show whether rounding has merged any.
+COMPARED_POINTS = 1 << 16
 
 
 class _Moments:
@@ -174,16 +177,40 @@ def _check_clip(clip: float, y: Affine) -> None:
         warnings.warn(message, stacklevel=1)
 
 
+def has_affine_branch(model: Surrogate) -> bool:
+    """Such a branch is there because y is affine in u, which a warp would undo."""
+    branch = getattr(model, "u_branch", None)
+    return isinstance(branch, MLP) and len(branch.layers) == 1
+
+
+def _check_steps(data: Dataset, samples: Tensor) -> None:
+    """Refuse float32 coordinates whose points have been rounded onto each other."""
+    if not is_narrow(data.x):
+        return
+    points = data.take(samples[:1]).columns("x")[:COMPARED_POINTS]
+    ordered = points.double().sort(0).values
+    counts = (ordered.diff(dim=0) > 0).sum(0)
+    sizes = ordered.abs().amax(0)
+    steps = torch.finfo(points.dtype).eps * sizes
+    # Its values are neighbours in float32, or it has one that is too large to hold a fraction.
+    blurred = torch.where(counts > 0, ordered[-1] - ordered[0] <= 2 * steps * counts, steps >= 1)
+    if blurred.any() and (distinct := len(points.unique(dim=0))) < 0.9 * len(points):
+        axis = int(blurred.nonzero()[0])
+        finding = f"leaves only {distinct} of {len(points)} points distinct"
+        refuse(data.schema.titles("x")[axis], points.dtype, float(sizes[axis]), finding)
+
+
 def scale_model(
     model: Surrogate, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
 ) -> None:
     """Give `model` a scaling, or widen the training ranges of the one that it has."""
-    # An affine branch is there because y is affine in u, which a warp would undo.
-    branch = getattr(model, "u_branch", None)
-    is_affine = isinstance(branch, MLP) and len(branch.layers) == 1
+    is_affine = has_affine_branch(model)
     fitted = fit_scaling(data, samples, unlabelled, model.periodic or (), warps_u=not is_affine)
     if model.clip is not None:
         _check_clip(model.clip, fitted.y)
+    _check_steps(data, samples)
+    for each in (data, *unlabelled):
+        check_precision(model.scaling or fitted, data.schema, alpha=each.alpha, u=each.u, x=each.x)
     if model.scaling is None:
         model.scaling = fitted
         return

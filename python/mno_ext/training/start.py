@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mno_ext.data import Dataset
+from mno_ext.data import Dataset, Samples
 from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import bounded_part, inputs_only
 from mno_ext.models import MLP, Affine, OperatorModel, Surrogate
-from mno_ext.models.scaling import warp
+from mno_ext.models.datasets import warped_outputs
 from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
 from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
@@ -23,20 +23,36 @@ HARMONIC_DAMPING = 3
 def _standardize(affine: Affine, values: Tensor) -> Tensor:
     """`Affine.standardize`, but in place: this pass is most of the set-up."""
     values = values.to(affine.table.device, torch.float64, copy=True)
-    return warp(values, affine.knee).sub_(affine.shift).div_(affine.scale)
+    return affine.warped(values).sub_(affine.shift).div_(affine.scale)
 
 
 def _batches(
     model: Surrogate, data: Dataset, samples: Tensor, shape: BatchShape, seed: int, y: Affine | None
 ) -> Batches:
     """`y` takes the place of the model's scaling of the targets."""
+    scaling = model.scaling
+    assert scaling is not None
+    units = y or Affine(*scaling.y.table).to(scaling.y.table.device)  # `targets` has warped them
+
+    def targets(chunk: Samples) -> Tensor | None:
+        assert chunk.y is not None
+        if y or model._is_output_affine():
+            return chunk.y
+        return warped_outputs(scaling, chunk, chunk.y).view(chunk.y.shape)
 
     def standardize(name: str, values: Tensor) -> Tensor:
-        return _standardize(y if y and name == "y" else getattr(model.scaling, name), values)
+        return _standardize(units if name == "y" else getattr(scaling, name), values)
 
     like = model._like()
     return Batches(
-        data, samples, shape, standardize, seed=seed, device=like.device, dtype=like.dtype
+        data,
+        samples,
+        shape,
+        standardize,
+        seed=seed,
+        device=like.device,
+        dtype=like.dtype,
+        targets=targets,
     )
 
 
@@ -120,7 +136,9 @@ def start_inside_clip(model: OperatorModel, train: Batches | StreamedBatches) ->
     """Shrink the output towards the mean of y, since a clipped output has no gradient."""
     assert model.scaling is not None and model.clip is not None
     y = model.scaling.y
-    room = (model.clip - y.shift.abs()) / y.scale
+    # The clip leaves most samples as much room as it leaves one of typical amplitude.
+    typical = None if (growth := getattr(y, "growth", None)) is None else growth[0].exp()
+    room = (y.warped(torch.full_like(y.shift, model.clip), typical) - y.shift.abs()) / y.scale
     varies = y.high > y.low
     networks = (model.trunk, model.u_branch, model.alpha_branch)
     last_layers = [network.layers[-1] for network in networks if isinstance(network, MLP)]

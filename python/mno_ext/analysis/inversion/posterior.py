@@ -17,6 +17,7 @@ from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel, Surrogate, TaskStatistics
 from mno_ext.models.datasets import align
 from mno_ext.models.hyperparameters import count
+from mno_ext.models.precision import check_precision
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
 from mno_ext.models.statistics import HELD_OUT_TASKS, correlated_counts
@@ -94,6 +95,8 @@ def invert(
         raise ValueError(f"coverage must lie between 0 and 1, like 0.9; got {coverage!r}")
     starts, seed = count("starts", starts), count("seed", seed, least=0)
     observed = as_tensor("observed", observed)
+    typed = {k: torch.as_tensor(v) for k, v in (("u", u), ("x", x)) if _is_single(v)}
+    check_precision(model.scaling, model.schema, **typed)
     u, x, y, mask = _experiments(model, u, x, observed, mask)
     variance = check_noise(noise, observed.shape, model.schema).view(y.shape).square()
     limits = given_limits(bounds, fixed, model.schema)
@@ -104,16 +107,20 @@ def invert(
     _check_size(model, y.numel(), starts, len(belief.basis))
 
     response, errors = Response(copy, u, x, mask), _model_errors(model)
+    y, shared = y.where(mask[..., None], 0), torch.zeros(())
     if errors is not None:
-        variance = (
-            variance
-            + errors.error**2 * correlated_counts(response.x, mask, errors.length)[..., None]
-        )
-    if not (variance[mask] > 0).all():
-        raise ValueError("noise must be positive, since this model's own error is not known")
-    weight = torch.where(mask[..., None], variance.rsqrt(), 0)
-    search = Search(response, belief, y.where(mask[..., None], 0), weight)
-    modes = search.modes(starts, seed)
+        counts = correlated_counts(response.x, mask, errors.length)[..., None]
+        shared = (errors.error / response.y.scale) ** 2 * counts
+    # Off a linear scale the model's error follows its output, which a first search has to find.
+    unit = response.y.unit(y, _own_amplitude(copy, y, variance, mask))
+    for _ in range(1 if copy._is_output_affine() else 2):
+        total = variance + shared * unit**2
+        if not (total[mask] > 0).all():
+            raise ValueError("noise must be positive, since this model's own error is not known")
+        search = Search(response, belief, y, torch.where(mask[..., None], total.rsqrt(), 0))
+        modes = search.modes(starts, seed)
+        best = search.alpha(modes[0].w)
+        unit = response.unit(best, response(best[None])[0])
 
     centres = torch.stack([search.alpha(mode.w) for mode in modes]).clamp(belief.low, belief.high)
     covariances, reaches = zip(*(_reach(search, m, errors, coverage) for m in modes), strict=True)
@@ -174,6 +181,10 @@ def invert_tasks(
         yield invert(model, rows.u, rows.x, observed, noise, mask=rows.mask, **options)
 
 
+def _is_single(values: Any) -> bool:
+    return str(getattr(values, "dtype", "")).endswith("float32")
+
+
 def _experiments(
     model: Surrogate, u: Any, x: Any, observed: Tensor, mask: Any
 ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
@@ -200,6 +211,14 @@ def _experiments(
     if not mask.any():
         raise ValueError("the mask leaves no reading")
     return u, x, torch.atleast_3d(y), mask.bool().expand(y.shape[:2])
+
+
+def _own_amplitude(model: Surrogate, y: Tensor, variance: Tensor, mask: Tensor) -> Tensor | None:
+    """(I, 1, C): the size of each experiment's readings, in the channels that have an amplitude."""
+    if model.scaling is None or (growth := getattr(model.scaling.y, "growth", None)) is None:
+        return None
+    squares = ((y**2 + variance) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    return squares.sqrt().where(squares > 0, growth[0].exp()).where(growth.any(0), 1)[:, None]
 
 
 def _check_size(model: Surrogate, readings: int, starts: int, rank: int) -> None:

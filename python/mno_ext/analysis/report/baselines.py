@@ -79,7 +79,7 @@ def fit_baselines(
         fields, rows_split, scaling, inputs, f"{total:,} points", generator
     ):
         predicted = torch.zeros(*mask.shape, len(fields.scale), dtype=torch.float64)
-        predicted[mask] = fields.decode(vectors, held)[:, 0]
+        predicted[mask] = fields.decode(vectors, rows.take(rows_split.validation))[:, 0]
         evaluation = score(split.validation, [(held, predicted)], Cautions())
         baselines.append(Baseline(name, evaluation, *texts))
     return baselines, ["Samples have few points each, so the baselines take x as a further input."]

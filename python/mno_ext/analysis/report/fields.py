@@ -1,6 +1,7 @@
 """Each sample's output as a vector that can be averaged with others, wherever its points lie.
 
 A vector holds the standardized deviation from the training mean, so zero decodes to that mean.
+Both are on the scale that the model learns y on.
 """
 
 import heapq
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset, Samples
 from mno_ext.models import Scaling
+from mno_ext.models.datasets import physical_outputs, warped_outputs
 
 # A sample is interpolated from at most this many of its points, with at most this many terms.
 FIT_POINTS, TERMS = 512, 256
@@ -118,7 +120,7 @@ class Fields:
     def __init__(self, data: Dataset, train: Tensor, scaling: Scaling) -> None:
         self.data, self.shift, self.scale = data, scaling.y.shift, scaling.y.scale
         self.series: Series | None = None
-        self.note = ""
+        self.note, self.scaling = "", scaling
         if self._fit_mean(train, scaling):
             self.series = Series(data, scaling, typical_points(data, train))
             self.series.tune(*self.observed(data.take(train[:_TUNING_SAMPLES]), self.series.points))
@@ -135,7 +137,7 @@ class Fields:
         total = torch.zeros(self.data.points, len(self.scale), dtype=torch.float64)
         counts = torch.zeros(self.data.points, 1)
         for chunk in self.data.chunks(train):
-            y = _outputs(chunk)
+            y = self._outputs(chunk)
             if chunk.mask is None:
                 total, counts = total + y.sum(0), counts + len(y)
             else:
@@ -144,8 +146,12 @@ class Fields:
         self.mean = torch.where(counts > 0, total / counts, self.shift)
         return bool(((counts > 0) & (counts < len(train))).any())
 
+    def _outputs(self, chunk: Samples) -> Tensor:
+        assert chunk.y is not None
+        return warped_outputs(self.scaling, chunk, chunk.y)
+
     def _deviations(self, chunk: Samples) -> Tensor:
-        return (_outputs(chunk) - self.mean).div_(self.scale).float()
+        return (self._outputs(chunk) - self.mean).div_(self.scale).float()
 
     def observed(self, chunk: Samples, points: int) -> tuple[Tensor, Tensor]:
         """`Series.observed` for the chunk's deviations."""
@@ -174,7 +180,8 @@ class Fields:
 
     def decode(self, vectors: Tensor, chunk: Samples) -> Tensor:
         """(B, F) -> (B, J, C) at the chunk's points, in physical units."""
-        return (vectors.unflatten(1, (-1, len(self.scale))) * self.scale).add_(self.mean)
+        warped = (vectors.unflatten(1, (-1, len(self.scale))) * self.scale).add_(self.mean)
+        return physical_outputs(self.scaling, chunk, warped)
 
 
 class ScatteredFields(Fields):
@@ -187,14 +194,16 @@ class ScatteredFields(Fields):
         series, each = Series(self.data, scaling, points), min(points, 32)
         gram, moments = torch.zeros(()), torch.zeros(())
         for chunk in self.data.chunks(train[: _MEAN_POINTS // each], at_most=64):
-            basis, y = series.observed(chunk, (_outputs(chunk) - self.shift) / self.scale, each)
+            basis, y = series.observed(
+                chunk, (self._outputs(chunk) - self.shift) / self.scale, each
+            )
             pooled = basis.transpose(0, 1).flatten(1)
             gram, moments = gram + pooled @ pooled.T, moments + pooled @ y.flatten(0, 1)
         self.mean = _solve(gram, moments, 0.1 * series.roughness**2)
         return True
 
     def observed(self, chunk: Samples, points: int) -> tuple[Tensor, Tensor]:
-        standardized = (_outputs(chunk) - self.shift) / self.scale
+        standardized = (self._outputs(chunk) - self.shift) / self.scale
         basis, values = self.series.observed(chunk, standardized, points)
         return basis, values - (self.mean.T @ basis).mT
 
@@ -206,9 +215,5 @@ class ScatteredFields(Fields):
 
     def decode(self, vectors: Tensor, chunk: Samples) -> Tensor:
         coefficients = vectors.view(-1, *self.mean.shape) + self.mean
-        return self.series.evaluate(coefficients, chunk.x) * self.scale + self.shift
-
-
-def _outputs(chunk: Samples) -> Tensor:
-    assert chunk.y is not None
-    return torch.atleast_3d(chunk.y).double()
+        warped = self.series.evaluate(coefficients, chunk.x) * self.scale + self.shift
+        return physical_outputs(self.scaling, chunk, warped)
