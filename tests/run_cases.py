@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 import mno_ext as mno
+from decade_cases import nulls
 from mno_ext.cli import main
-from mno_ext.training import Interrupted, Physics, checkpoint, fit_with_history
+from mno_ext.training import Interrupted, Physics, checkpoint, fit_with_history, output_choice
 from mno_ext.training.soap import Soap
 
 TINY = {"ranks": (4, 4, 8), "width": 16, "depth": 2, "progress": False}
@@ -102,6 +103,10 @@ def one_of_several(rank, size, folder):
     own = {"loss": torch.nn.functional.l1_loss, "callback": lambda *_: is_last}
     model, history = fit_with_history(one_task_a_row(), steps=99, **own, **together)
     seen["called back"] = model.state_dict(), history.records[-1].step
+
+    with mock.patch.object(output_choice, "LEAST_STEPS", 5):
+        model, history = fit_with_history(mno.Dataset(**nulls(60, 0)), steps=40, **together)
+    seen["tried"] = model.state_dict(), history.records[-1].step
 
     data, path = mno.Dataset(**decay(100)), folder / "checkpoint.safetensors"
     options = together | {"steps": 30, "physics": decay_physics()}

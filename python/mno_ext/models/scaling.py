@@ -224,7 +224,7 @@ class OutputScale(Affine):
         return super().restore(values) * self._given(amplitude)
 
     def unit(self, values: Tensor, amplitude: Tensor | None = None) -> Tensor:
-        return super().unit(values) * self._given(amplitude)
+        return super().unit(values / self._given(amplitude)) * self._given(amplitude)
 
     def signed(self, y: Tensor) -> Tensor:
         """Physical values, with zero for those of the wrong sign."""

@@ -18,6 +18,8 @@ SHARED_POINTS, OWN_POINTS = (64, 128), (32, 16)
 # The weights of each input of a layer are shaken by this share of their size, so many times, to
 # measure a sensitivity.
 SHAKE, SHAKES = 1e-3, 4
+# On a logarithmic scale of y, no residual counts as a larger standardized error than this.
+LARGEST_ON_LOG = 0.3
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,9 @@ class PhysicsLoss:
                 "a residual is not finite, or does not depend on the model at its first weights, "
                 "like a penalty that is still zero; so it cannot be weighed against the data"
             )
+        if scaling.y.knee is not None:  # a shake says little about a logarithm that is far off
+            sizes = torch.stack([each.square().mean().sqrt() for each in before[1:]]).cpu()
+            ratios = ratios.maximum(sizes / LARGEST_ON_LOG)
         return torch.where(ratios > 0, ratios, math.inf).tolist()
 
     def _draw(self, data: Dataset, samples: Tensor) -> tuple[Tensor | None, ...]:
