@@ -53,6 +53,11 @@ def test_one_process_s_callback_stops_all(seen):
         equal(member["called back"], (seen[0]["called back"][0], 20))
 
 
+def test_all_take_the_scale_that_the_leader_s_trials_chose(seen):
+    for member in seen:
+        equal(member["tried"], (seen[0]["tried"][0], 30))
+
+
 def test_a_signal_to_one_process_stops_all_and_they_resume_exactly(seen):
     for member in seen:
         assert "SIGTERM; step 13" in member["stopped"]
