@@ -12,8 +12,8 @@ from mno_ext.data.subsets import bounded_part, random_part
 # The samples that are looked at, and the points of each.
 EXAMPLES, POINTS = 512, 256
 # Magnitudes span decades if they have these ratios between the quantiles 5% and 95%, and 25% and
-# 75%. Normal values give 31 and 3.6, and a field that vanishes on all sides of a square 45 and 4.
-VALUES_SPAN, SIZES_SPAN = (100.0, 5.0), (50.0, 6.0)
+# 75%. Normal values give 31 and 3.6, and a field that vanishes around a square up to 60 and 4.7.
+VALUES_SPAN, SIZES_SPAN = (75.0, 5.0), (50.0, 6.0)
 # Or if they have this ratio between the quantiles 1% and 99%, where normal values give 200.
 TAILS_SPAN = 2000.0
 # Relative to the largest value of its sample, a value is zero if it is this small, or if it has the

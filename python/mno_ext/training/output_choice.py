@@ -1,5 +1,6 @@
 """Choose the scale of each channel of y: from the data, and in doubt by a short trial."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ def choose_outputs(
     if model.scaling is not None:
         _check_kept(model.scaling, wanted, names)
         check_on_scale(model, data)
-        return Choice(model.scaling)
+        return Choice(copy.deepcopy(model.scaling).cpu())
     if set(wanted) == {"linear"}:
         return Choice()
     examples = read_examples(data, split.train)
