@@ -171,7 +171,7 @@ def test_an_offset_does_not_flatter_the_error_against_the_variation(mno_shell):
     y, mask = heat(alpha, c, cases.EVEN), np.tile(np.arange(32) % 4 > 0, (100, 1))
     y = np.stack([y, 101325 + 5 * y, 0 * y, 0 * y + 0.1], -1).astype("f4")
     np.savez("data.npz", alpha=alpha, u=modes(c, cases.EVEN), x=cases.EVEN, y=y, mask=mask)
-    table = mno_shell.train("data.npz", 60, "--bad-runs keep")
+    table = mno_shell.train("data.npz", 60)
     assert "/variation" in table and table.count("constant") == 2
     report = json.loads(mno_shell("evaluate run data.npz --json"))
     plain, pressure, *constants = (each["of_variation"] for each in report["channels"])

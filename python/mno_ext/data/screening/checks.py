@@ -23,6 +23,8 @@ ROUNDED = math.log(1e7)
 # Beyond the first factor it takes strong evidence to clear a run, and beyond the second no region
 # of the inputs does: a solver has blown up there.
 WILD, ABSURD = math.log(100), math.log(1e11)
+# A run has stopped only if it repeats a value this many times more often than rounding explains.
+BY_CHANCE = 10
 
 
 class Suspects(NamedTuple):
@@ -166,6 +168,9 @@ def _stops(quantity: Summary, is_flat: np.ndarray) -> tuple[np.ndarray, bool]:
     is_rest[:, -1] = (last == 0) | is_rest[:, :-1].any(1)
     rests = (is_rest & (is_rest[~is_flat].mean(0) < MINORITY)).sum(1)
     stops = ~is_flat & (rests >= np.maximum(2, quantity.points // 10))
+    # Values that are rounded coarsely for their range are often equal by chance.
+    quantum = np.diff(np.unique(probe[np.isfinite(probe)])).min(initial=np.inf)
+    stops &= rests * (quantity.high - quantity.low) > BY_CHANCE * quantum * quantity.points
     others = ~stops & ~is_flat
     is_still = (probe == 0) | (np.diff(probe, prepend=np.nan) == 0)
     pauses = (is_still & (is_still[~is_flat].mean(0) < MINORITY)).sum(1) > 1
