@@ -9,9 +9,9 @@ from .schema import Quantity, Schema
 
 if TYPE_CHECKING:
     from . import analysis, problems, theory
-    from .analysis import evaluate, export, invert, predict, predict_band, read_for
+    from .analysis import evaluate, export, invert, predict, predict_band, read_for, unsupported
     from .data import Dataset, load_data, save_data
-    from .training import Physics, calibrate, fit
+    from .training import Physics, calibrate, fit, set_support
 
 __all__ = [
     "MNO",
@@ -40,16 +40,26 @@ __all__ = [
     "read_for",
     "save",
     "save_data",
+    "set_support",
     "theory",
+    "unsupported",
 ]
 
 # These load at their first use, so that a program that wants only the models imports no more.
 _ON_DEMAND = {
-    "analysis": ("evaluate", "export", "invert", "predict", "predict_band", "read_for"),
+    "analysis": (
+        "evaluate",
+        "export",
+        "invert",
+        "predict",
+        "predict_band",
+        "read_for",
+        "unsupported",
+    ),
     "data": ("Dataset", "load_data", "save_data"),
     "problems": (),
     "theory": (),
-    "training": ("Physics", "calibrate", "fit"),
+    "training": ("Physics", "calibrate", "fit", "set_support"),
 }
 
 

@@ -1,9 +1,10 @@
 """Use and judge a trained model: predictions, errors, reports, studies, inversion and export."""
 
+from mno_ext.analysis.cautions import PredictionWarning
 from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
 from mno_ext.analysis.inversion.posterior import Inversion, InversionWarning, invert
-from mno_ext.analysis.prediction import Band, PredictionWarning, predict, predict_band
+from mno_ext.analysis.prediction import Band, predict, predict_band, unsupported
 from mno_ext.analysis.reading import read_for
 from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.analysis.report.page import write_report
@@ -25,5 +26,6 @@ __all__ = [
     "predict_band",
     "read_for",
     "study",
+    "unsupported",
     "write_report",
 ]

@@ -11,16 +11,21 @@ import torch
 from torch import Tensor
 
 from mno_ext.analysis.bands import band_edges, has_bands
-from mno_ext.analysis.prediction import Cautions, predict_chunks
+from mno_ext.analysis.cautions import Cautions
+from mno_ext.analysis.prediction import predict_chunks
 from mno_ext.analysis.reading import Data, read_for
-from mno_ext.data import Samples
+from mno_ext.data import Dataset, Samples
 from mno_ext.data.screening import screen
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.wrapper import with_members
 from mno_ext.schema import Schema
+from mno_ext.training.seen import recognise
 
 Summary = dict[str, float | None]
 _SUMMING = 1e-14  # the relative error of a mean in float64
+_BY_SAMPLE = ("samples", "errors", "channel_errors", "unsupported")
+_FIGURES = ("relative_l2", "rmse", "of_variation", "zero_targets", "channels", "samples")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,9 @@ class Evaluation:
 
     Where y is zero at all of them, that ratio is undefined: it is NaN in `errors`, and the
     summaries leave it out. `rmse` covers those samples too.
+
+    The tensors have an entry for every sample. The summaries leave out the samples that the model
+    was `trained_on`, unless it was trained on all; `trained` then has their own.
     """
 
     samples: Tensor  # (S,) the sample numbers
@@ -41,11 +49,21 @@ class Evaluation:
     schema: Schema | None = None  # names the channels, which are in the model's order
     # (C,): the standard deviation of y over all these samples and points; 0 for a constant.
     channel_variation: Tensor | None = None
+    unsupported: Tensor | None = None  # (S,) booleans
+    trained_on: Tensor | None = None  # (S,) booleans
+    trained: "Evaluation | None" = None  # of the samples that the summaries leave out
+    trained_tasks: int = 0  # samples with a new input for a training task, if new tasks are the aim
+    may_miss: bool = False  # whether the model was trained on more samples than it remembers
+
+    @property
+    def summarized(self) -> Tensor | slice:
+        """The samples that the summaries cover, as an index into the tensors."""
+        return slice(None) if self.trained is None or self.trained_on is None else ~self.trained_on
 
     @property
     def relative_l2(self) -> Summary:
         """The mean, median, p95 and max over samples; None if y is zero everywhere."""
-        return _summary(self.errors)
+        return _summary(self.errors[self.summarized])
 
     @property
     def rmse(self) -> float:
@@ -65,6 +83,7 @@ class Evaluation:
         """Everything but the errors of single samples, ready for JSON."""
 
         def section(errors: Tensor, rmse: float, of_variation: float | None) -> dict[str, Any]:
+            errors = errors[self.summarized]
             zeros = int(errors.isnan().sum())
             return {
                 "relative_l2": _summary(errors),
@@ -84,6 +103,10 @@ class Evaluation:
             "samples": len(self.samples),
             "clipped_outputs": self.cautions.clipped,
             "outside_training_range": self.cautions.outside,
+            "unsupported": self.cautions.unsupported,
+            "trained_on": 0 if self.trained_on is None else int(self.trained_on.sum()),
+            "trained_tasks": self.trained_tasks,
+            "trained": self.trained and {key: self.trained.to_dict()[key] for key in _FIGURES},
             "bands": self.bands,
         }
 
@@ -106,20 +129,50 @@ def evaluate(model: Surrogate, data: Data, samples: Tensor | None = None) -> Eva
     if samples.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"samples must be integers, got {samples.dtype}")
 
-    cautions, bands, shares = Cautions(), model.bands if has_bands(model) else None, []
+    cautions, known = Cautions(), recognise(model, data, samples)
+    if known.samples.any() and not known.samples.all():
+        rest = _evaluate(model, data, samples[~known.samples], cautions)
+        trained = _evaluate(model, data, samples[known.samples], cautions)
+        evaluation = _joined(rest, trained, known.samples)
+    else:
+        evaluation = _evaluate(model, data, samples, cautions)
+    cautions.warn(model.clip)
+    records = [each.seen for each in with_members(model) if each.seen is not None]
+    wants_new_tasks = any(each.new_tasks for each in records)
+    return replace(
+        evaluation,
+        trained_on=known.samples,
+        trained_tasks=int((known.units & ~known.samples).sum()) if wants_new_tasks else 0,
+        may_miss=any(each.is_partial for each in records),
+    )
+
+
+def _evaluate(model: Surrogate, data: Dataset, samples: Tensor, cautions: Cautions) -> Evaluation:
+    bands, shares, marks = model.bands if has_bands(model) else None, [], []
 
     def predictions(samples: Tensor) -> Iterator[tuple[Samples, Tensor]]:
-        for _, chunk, predicted in predict_chunks(model, data, samples, cautions):
+        for _, chunk, predicted, unsupported in predict_chunks(model, data, samples, cautions):
+            marks.extend(unsupported.tolist())
             if bands is not None:
-                shares.append(float(_covered(chunk, *band_edges(model, predicted, chunk)).sum()))
+                edges = band_edges(model, predicted, chunk)
+                shares.extend(_covered(chunk, *edges)[~unsupported].tolist())
             yield chunk, predicted
 
-    evaluation = replace(score(samples, predictions(samples), cautions), schema=data.schema)
-    cautions.warn(model.clip)
-    if bands is None:
+    evaluation = score(samples, predictions(samples), cautions)
+    evaluation = replace(evaluation, schema=data.schema, unsupported=torch.tensor(marks))
+    if bands is None or not shares:  # an unsupported sample has no band
         return evaluation
-    covered = sum(shares) / len(samples)
+    covered = sum(shares) / len(shares)
     return replace(evaluation, bands={"coverage": bands.coverage, "covered": covered})
+
+
+def _joined(rest: Evaluation, trained: Evaluation, trained_on: Tensor) -> Evaluation:
+    """The summaries of `rest`, with the entries of both for single samples."""
+    order = trained_on.int().argsort(stable=True).argsort()
+    entries: dict[str, Any] = {
+        name: torch.cat([getattr(rest, name), getattr(trained, name)])[order] for name in _BY_SAMPLE
+    }
+    return replace(rest, **entries, trained=trained)
 
 
 def _covered(chunk: Samples, low: Tensor, high: Tensor) -> Tensor:
@@ -169,6 +222,7 @@ def score(
 def headline(evaluation: Evaluation, channel: int | None = None) -> float:
     """The mean relative L2 error, or the RMSE where that is undefined."""
     errors = evaluation.errors if channel is None else evaluation.channel_errors[:, channel]
+    errors = errors[evaluation.summarized]
     rmse = evaluation.rmse if channel is None else float(evaluation.channel_rmse[channel])
     error = rmse if errors.isnan().all() else float(errors.nanmean())
     return math.inf if math.isnan(error) else error

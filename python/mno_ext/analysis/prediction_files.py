@@ -10,6 +10,7 @@ import numpy as np
 
 from mno_ext._files import atomic_write
 from mno_ext.analysis.bands import has_bands
+from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.prediction import Band, Predictor
 from mno_ext.data import Dataset, write_arrays
 from mno_ext.data.dataset import CHUNK_VALUES
@@ -26,13 +27,13 @@ Shapes = dict[str, tuple[int, ...]]
 
 def write_predictions(
     model: Surrogate, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
-) -> Shapes:
-    """Write a .csv, .npz or .h5 file, and return the shapes of its columns or arrays."""
+) -> tuple[Shapes, Cautions]:
+    """Write a .csv, .npz or .h5 file; return the shapes of its columns or arrays, and counts."""
     predictor = Predictor(model, data)
     write = _write_table if Path(path).suffix.lower() == ".csv" else _write_arrays
     shapes = write(predictor, path, overwrite)
     predictor.cautions.warn(model.clip)
-    return shapes
+    return shapes, predictor.cautions
 
 
 def _blocks(predictor: Predictor, values: int) -> Iterator[tuple[range, dict[str, np.ndarray]]]:
@@ -54,6 +55,8 @@ def _write_arrays(predictor: Predictor, path: str | os.PathLike[str], overwrite:
         for block, arrays in _blocks(predictor, CHUNK_VALUES):
             for name, values in arrays.items():
                 writer.append(name, values.reshape(len(block), *shape[len(data.sample_shape) :]))
+        writer.put("unsupported", predictor.unsupported.view(data.sample_shape).numpy())
+        shapes["unsupported"] = data.sample_shape
         for name in ("alpha", "x") if data.alpha is not None else ("x",):
             shapes[name] = copy_array(data, name, writer)
         if data.source_rows is not None:
@@ -131,9 +134,10 @@ def _columns(
     ]
     for role, title, values in first + named:
         title = as_text(title)
-        while title in columns:
+        while title in columns or title == "unsupported":
             title += f" ({role})"
         columns[title] = values
+    columns["unsupported"] = predictor.unsupported[at, None].numpy().astype(np.uint8)
     return columns, exists
 
 

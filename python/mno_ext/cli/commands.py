@@ -14,6 +14,7 @@ from mno_ext.cli.outputs import (
     error_table,
     prepare_outputs,
     printable,
+    support_notes,
 )
 from mno_ext.data import load_data
 from mno_ext.models import self_check
@@ -77,11 +78,14 @@ def predict(arguments: Namespace) -> None:
     model = load_model(arguments).to(arguments.device)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     data = read_data(model, arguments, outputs=False)
-    shapes = write_predictions(model, data, arguments.out, arguments.overwrite)
+    shapes, cautions = write_predictions(model, data, arguments.out, arguments.overwrite)
     if arguments.out.suffix.lower() != ".csv":
-        return _report_written(arguments.out, shapes)
-    (rows,) = next(iter(shapes.values()))
-    print(f"Wrote {arguments.out}: {rows:,} rows of {printable(', '.join(shapes))}")
+        _report_written(arguments.out, shapes)
+    else:
+        (rows,) = next(iter(shapes.values()))
+        print(f"Wrote {arguments.out}: {rows:,} rows of {printable(', '.join(shapes))}")
+    for note in support_notes(cautions):
+        print(note)
 
 
 def study(arguments: Namespace) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mno_ext.analysis import Evaluation
+from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import percent
 from mno_ext.schema import title
 
@@ -32,7 +33,9 @@ def prepare_outputs(*paths: Path, overwrite: bool) -> None:
 
 def error_table(evaluation: Evaluation) -> str:
     report = evaluation.to_dict()
-    sections: dict[str, Any] = {f"{report['samples']} samples": report}
+    trained = report["trained"]
+    counted = f"{report['samples'] - trained['samples']} other" if trained else report["samples"]
+    sections: dict[str, Any] = {f"{counted} samples": report}
     if len(report["channels"]) > 1 or (evaluation.schema and evaluation.schema.is_named("y")):
         channels = {printable(title(c["name"], c["unit"])): c for c in report["channels"]}
         is_one = len(channels) == 1
@@ -41,8 +44,10 @@ def error_table(evaluation: Evaluation) -> str:
             if is_one
             else sections | channels
         )
+    if trained:
+        sections[f"{trained['samples']} trained on"] = trained
     rows = [["Relative L2 error", *report["relative_l2"], "RMSE", "/variation"]]
-    notes = []
+    notes = _training_notes(evaluation) + support_notes(evaluation.cautions)
     for name, part in sections.items():
         rows.append([name, *map(percent, part["relative_l2"].values()), f"{part['rmse']:.3g}"])
         rows[-1].append(
@@ -56,10 +61,41 @@ def error_table(evaluation: Evaluation) -> str:
     notes.append(f"/variation is the RMSE over the standard deviation of y{worst}.")
     if bands := report["bands"]:
         nominal, covered = percent(bands["coverage"]), percent(bands["covered"])
-        notes.append(f"The {nominal} bands cover {covered} of the points.")
+        where = " in the supported samples" if report["unsupported"] else ""
+        notes.append(f"The {nominal} bands cover {covered} of the points{where}.")
     width = 1 + max(len(name) for name, *_ in rows)
     lines = [f"{name:<{width}}" + "".join(f"{c:>11}" for c in cells) for name, *cells in rows]
     return "\n".join(lines + notes)
+
+
+def _training_notes(evaluation: Evaluation) -> list[str]:
+    total, notes = len(evaluation.samples), []
+    count = 0 if evaluation.trained_on is None else int(evaluation.trained_on.sum())
+    if count == total:
+        notes.append(
+            f"The model was trained on all {total} of these samples, so these figures say nothing "
+            "about new ones. Evaluate it on other data."
+        )
+    elif count:
+        notes.append(f"The model was trained on {count} of {total} samples; they are scored apart.")
+    if evaluation.trained_tasks:
+        notes.append(
+            f"{evaluation.trained_tasks} {'other ' * bool(count)}samples are of tasks that the "
+            "model was trained on; the error on new tasks may be larger."
+        )
+    if evaluation.may_miss and count < total:
+        notes.append(
+            "The model remembers only a part of its training samples, so it may miss some."
+        )
+    return notes
+
+
+def support_notes(cautions: Cautions) -> list[str]:
+    if not cautions.unsupported:
+        return []
+    count = f"{cautions.unsupported} of {cautions.samples} samples are unsupported"
+    reasons = [f"  {printable(reason)}" for reason in cautions.reasons()]
+    return [f"{count}: the model has seen nothing like them, and no band covers them.", *reasons]
 
 
 def printable(text: str) -> str:

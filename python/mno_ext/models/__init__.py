@@ -13,6 +13,7 @@ from .scaling import Affine, OutputScale, Radial, Scaling, choose_knees, warp
 from .separable import SeparableMNO
 from .statistics import measure_tasks
 from .storage import load, save
+from .support.record import Support
 from .surrogate import Surrogate
 from .wrapper import Wrapper
 
@@ -33,6 +34,7 @@ __all__ = [
     "Scaling",
     "Seen",
     "SeparableMNO",
+    "Support",
     "Surrogate",
     "TaskStatistics",
     "Wrapper",

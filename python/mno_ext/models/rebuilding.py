@@ -17,12 +17,14 @@ from .datasets import evaluating
 from .examples import example_inputs
 from .mean import Mean
 from .operator_model import NETWORKS, OperatorModel
+from .packing import unpack
 from .records import Bands, Seen, TaskStatistics
 from .scaling import read_scaling
+from .support.record import Support
 from .surrogate import CLASSES, Surrogate
 
 FORMAT_VERSION = 2
-RECORDS = {"statistics": TaskStatistics, "bands": Bands, "seen": Seen}
+RECORDS = {"statistics": TaskStatistics, "bands": Bands, "seen": Seen, "support": Support}
 BUILT_IN: dict[str, type[Surrogate]] = {**MODELS, "mean": Mean}
 
 
@@ -173,10 +175,8 @@ class _Reader:
         for name, kind in RECORDS.items():
             record = None
             if name in entry:
-                keys = tensors_under(f"{name}.", held)
-                values = {key: self.tensors.pop(f"{prefix}{name}.{key}") for key in keys}
-                record = kind(**entry[name], **values)
-                record.check(model.alpha_dim, model.channels or 1)
+                record = unpack(kind, entry[name], f"{prefix}{name}.", self.tensors)
+                record.check(model._sizes())
             setattr(model, name, record)
 
 

@@ -1,13 +1,17 @@
 """What a model carries about its data and its errors, beside its weights.
 
-A record is not in the state dict. Its tensors are float64 and stay on the CPU.
+A record is not in the state dict. Its tensors stay on the CPU, and keep their dtype.
 """
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+
+# The number of columns of alpha, u, x and y.
+Sizes = Mapping[str, int | None]
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -18,16 +22,18 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _check_shapes(record: object, **shapes: tuple[int | None, ...]) -> None:
+def check_shapes(
+    record: object, dtype: torch.dtype = torch.float64, /, **shapes: tuple[int | None, ...]
+) -> None:
     for name, shape in shapes.items():
         tensor = getattr(record, name)
         if (
             not isinstance(tensor, Tensor)
-            or (tensor.dtype, tensor.ndim) != (torch.float64, len(shape))
+            or (tensor.dtype, tensor.ndim) != (dtype, len(shape))
             or any(want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
         ):
-            wanted = str(shape).replace("None", "any")
-            raise ValueError(f"{name} of {type(record).__name__} must be float64 of shape {wanted}")
+            wanted = f"{dtype} of shape {shape}".replace("None", "any").removeprefix("torch.")
+            raise ValueError(f"{name} of {type(record).__name__} must be {wanted}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +55,35 @@ class TaskStatistics:
     new_tasks: bool  # False if the errors are those of training tasks on held-out inputs
     weights: str  # the fingerprint of the model whose errors these are
 
-    def check(self, m: int | None, channels: int) -> None:
-        _check_shapes(self, mean=(m,), remainder=(m,), low=(m,), high=(m,), error=(channels,))
-        _check_shapes(self, basis=(None, m), offsets=(None, m))
+    def check(self, sizes: Sizes) -> None:
+        m, channels = sizes["alpha"], sizes["y"]
+        check_shapes(self, mean=(m,), remainder=(m,), low=(m,), high=(m,), error=(channels,))
+        check_shapes(self, basis=(None, m), offsets=(None, m))
         if m is None or not (self.length > 0 and len(self.basis) and len(self.offsets)):
             raise ValueError("TaskStatistics needs an alpha, a basis, offsets and a length")
 
 
+def _no_keys() -> Tensor:
+    return torch.zeros(0, 3, dtype=torch.int32)
+
+
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """Digests of the tasks that helped to choose the weights, or of the inputs with no alpha."""
+    """The tasks and samples that helped to choose the weights, by their `training.signatures`."""
 
-    keys: Tensor  # (n,)
+    keys: Tensor = field(default_factory=lambda: torch.zeros(0).double())  # (n,), from version 1
+    units: Tensor = field(default_factory=_no_keys)  # (n, 3): tasks, or inputs with no alpha
+    pairs: Tensor = field(default_factory=_no_keys)  # (n, 3): samples, if they have alpha and u
+    # The relative rounding of the units, and of the inputs of the pairs.
+    precision: list[float] = field(default_factory=lambda: [0.0, 0.0])
+    new_tasks: bool = True  # False if the model was only ever meant for these few tasks
+    is_partial: bool = False  # whether there were too many to keep them all
 
-    def check(self, m: int | None, channels: int) -> None:
-        _check_shapes(self, keys=(None,))
+    def check(self, sizes: Sizes) -> None:
+        check_shapes(self, keys=(None,))
+        check_shapes(self, torch.int32, units=(None, 3), pairs=(None, 3))
+        if len(self.precision) != 2 or not min(self.precision) >= 0:
+            raise ValueError("Seen needs two precisions, and none negative")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +95,7 @@ class Bands:
     count: int  # of the tasks, or inputs, that calibrated them
     weights: str  # the fingerprint of the model that was calibrated
 
-    def check(self, m: int | None, channels: int) -> None:
-        _check_shapes(self, half_width=(channels,))
+    def check(self, sizes: Sizes) -> None:
+        check_shapes(self, half_width=(sizes["y"],))
         if not 0 < self.coverage < 1 or (self.half_width < 0).any():
             raise ValueError("Bands need a coverage between 0 and 1, and no negative width")

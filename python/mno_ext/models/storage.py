@@ -16,6 +16,7 @@ from torch import Tensor
 from .._files import atomic_write
 from .configuration import encode
 from .operator_model import NETWORKS, OperatorModel
+from .packing import pack
 from .rebuilding import (
     BUILT_IN,
     FORMAT_VERSION,
@@ -105,9 +106,7 @@ class _Writer:
             self.tensors[f"{prefix}points"] = checked_points(model, model.points)
         for name in RECORDS:
             if (record := getattr(model, name)) is not None:
-                held = {k: v for k, v in vars(record).items() if torch.is_tensor(v)}
-                entry[name] = {k: v for k, v in vars(record).items() if k not in held}
-                self.tensors |= {f"{prefix}{name}.{k}": v for k, v in held.items()}
+                entry[name] = pack(record, f"{prefix}{name}.", self.tensors)
         return entry
 
     def _recipe(self, model: Surrogate, prefix: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from .configuration import read_config
 from .precision import check_precision
 from .records import Bands, Seen, TaskStatistics
 from .scaling import Float64Buffers, OutputScale, Scaling
+from .support.record import Support
 
 # Every subclass that this process has defined, by module and qualified name. The latest counts.
 CLASSES: dict[tuple[str, str], type["Surrogate"]] = {}
@@ -37,6 +38,7 @@ class Surrogate(nn.Module):
     statistics: TaskStatistics | None = None
     bands: Bands | None = None
     seen: Seen | None = None
+    support: Support | None = None
     points: Tensor | None = None  # (J, d), physical, float64 and on the CPU: those of training
     periodic: dict[int, float] | None = None  # the period of each axis along which it repeats
 

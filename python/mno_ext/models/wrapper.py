@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from ..schema import ROLES, Quantity, Schema
-from .records import Seen
 from .scaling import Affine, Scaling
 from .surrogate import Surrogate
 
@@ -18,7 +17,7 @@ from .surrogate import Surrogate
 class Wrapper(Surrogate):
     """Holds `members`, which `compute` calls in physical units like any other model.
 
-    It takes over what its fitted members know: their schema, scaling, points, training tasks and
+    It takes over what its fitted members know: their schema, scaling, points, support and
     prior. `fit` trains the members in place, and scales those that are new.
     """
 
@@ -44,8 +43,7 @@ class Wrapper(Surrogate):
         shared: dict[str, Any] = {role: _shared_range(found) for role, found in affines.items()}
         self.scaling = Scaling(**shared)
         self.points = next((each.points for each in fitted if each.points is not None), None)
-        if keys := [each.seen.keys for each in fitted if each.seen is not None]:
-            self.seen = Seen(torch.cat(keys).unique())
+        self.support = next((each.support for each in fitted if each.support is not None), None)
         if (statistics := fitted[0].statistics) is not None:  # the prior, but not the error
             self.statistics = replace(statistics, weights="")
 

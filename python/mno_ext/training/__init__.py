@@ -7,6 +7,7 @@ from mno_ext.training.history import History, Record
 from mno_ext.training.loop import DivergenceError
 from mno_ext.training.physics import Physics
 from mno_ext.training.skill import FitWarning
+from mno_ext.training.support.setting import set_support
 
 __all__ = [
     "DivergenceError",
@@ -18,4 +19,5 @@ __all__ = [
     "calibrate",
     "fit",
     "fit_with_history",
+    "set_support",
 ]

@@ -10,6 +10,7 @@ from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
 from mno_ext.models.rebuilding import surrogates_in, tensors_under
 from mno_ext.models.scaling import read_scaling
+from mno_ext.models.support.judging import support_of
 from mno_ext.models.wrapper import with_members
 from mno_ext.training.scaling import scale_model
 
@@ -31,6 +32,7 @@ def take_from_data(
     points = _shared_points(data)
     for each in learners(model):
         each.schema = schema
+        each.support = support_of(each)  # a model with no record keeps its ranges, which now widen
         scale_model(each, data, train, unlabelled)
         if points is not None:
             each.points = points

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.stream import needs_streaming
-from mno_ext.models import ConvBranch, OperatorModel, Scaling, Surrogate
+from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.records import fingerprint
@@ -38,6 +38,7 @@ from mno_ext.training.processes import Processes
 from mno_ext.training.scaling import input_readings
 from mno_ext.training.skill import FitWarning, beats_mean
 from mno_ext.training.soap import Soap
+from mno_ext.training.support.setting import labelled_samples, supports
 
 _BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The batches on which a user's loss is measured for predicting the mean.
@@ -93,7 +94,8 @@ class Run:
     def complete(self) -> tuple[Surrogate, History]:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
         self.outputs = self._choose_outputs()
-        trainer = self._trainer()
+        trainer, learners = self._trainer(), knowledge.learners(self.model)
+        learned = self._supports(learners)  # now, so that the budget pays for it
         reserve = 0.0
         if self.budget.seconds is not None:
             reserve = seconds_to_finish(self.model, self.data, self.split, self.held)
@@ -121,11 +123,13 @@ class Run:
                 print(f"{found}.", file=sys.stderr)
         done = min(1.0, trainer.at.share)
         bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
-        for each in knowledge.learners(self.model):
+        for each in learners:
             each.bands = None
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
             trainer.run(rate, reserve, self.checkpoints, bar)
         processes.align(trainer.optimiser.parameters)
+        for each, support in zip(learners, learned, strict=True):
+            each.support = support
         model = finish(self.model, self.data, self.split, self.held, options)
         settings = self._settings() | {
             "learning_rate": rate,
@@ -192,7 +196,8 @@ class Run:
         drawn = self._unlabelled_samples()
         used = torch.cat([split.train, split.validation])
         for learner in learners:
-            seen.remember(learner, [(data, used), *zip(unlabelled, drawn, strict=True)])
+            sources = [(data, used), *zip(unlabelled, drawn, strict=True)]
+            seen.remember(learner, sources, new_tasks=split.held_out != "inputs")
         terms = list(zip(options.equations, drawn, strict=True))
         physics = PhysicsLoss(model, terms, seed) if terms else None
 
@@ -239,6 +244,11 @@ class Run:
             *(objective, optimiser, constraints, train, validation, self.budget, processes),
             options.callback,
         )
+
+    def _supports(self, learners: list[Surrogate]) -> list[Support]:
+        """From the labelled data alone: a residual may hold for a wrong solution too."""
+        held = torch.cat([self.split.validation, *([] if self.held is None else [self.held])])
+        return supports(learners, self.data, labelled_samples(self.data, self.split.train, held))
 
     def _unlabelled_samples(self) -> list[Tensor]:
         """For each equation, those that are not held out: a residual teaches them as labels do."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from mno_ext.analysis.inversion.limits import as_tensor, check_noise, given_limits
 from mno_ext.analysis.inversion.prior import Prior, choose_prior
 from mno_ext.analysis.inversion.search import STEP_LENGTHS, Mode, Search
-from mno_ext.analysis.prediction import predict
+from mno_ext.analysis.prediction import Predictor
 from mno_ext.data import Dataset
 from mno_ext.models import OperatorModel, Surrogate, TaskStatistics
 from mno_ext.models.datasets import align
@@ -21,6 +21,7 @@ from mno_ext.models.precision import check_precision
 from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
 from mno_ext.models.statistics import HELD_OUT_TASKS, correlated_counts
+from mno_ext.models.support.findings import RANGE
 
 STARTS = 8
 # The most float64 values in one array of the search, which keeps it under about 2 GB in all.
@@ -138,7 +139,7 @@ def invert(
     unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
     readings = int(mask.sum()) * y.shape[-1]
     _warn_of_misfit(modes[0], belief, centres[0], spread, readings, model.schema.titles("alpha"))
-    fitted = predict(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
+    fitted = _fitted(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
     return Inversion(
         alpha=tasks[0],
         low=edges[0],
@@ -259,6 +260,14 @@ def _reach(
         widening = float(stdtrit(len(errors.offsets), level) / ndtri(level)) ** 2
     variance = _variance(mode.covariance + widening * drift, search.prior)
     return mode.covariance + drift, float(ndtri(level)) * variance.sqrt()
+
+
+def _fitted(model: Surrogate, experiments: Dataset) -> Tensor:
+    """`predict`, warning only of ranges: the estimate of alpha and a measured u are both noisy."""
+    predictor = Predictor(model, experiments)
+    y = predictor.values(predictor.everything())
+    predictor.cautions.warn(model.clip, only=[("u", RANGE), ("x", RANGE)])
+    return y
 
 
 def _warn_of_misfit(

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, score
-from mno_ext.analysis.prediction import Cautions
 from mno_ext.analysis.report.fields import Fields, ScatteredFields, typical_points
 from mno_ext.analysis.report.pooled import fit_pooled
 from mno_ext.analysis.report.regression import Factors, KernelRidge, Neighbour, make_folds, select

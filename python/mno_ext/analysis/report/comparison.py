@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
-from mno_ext.analysis.prediction import Cautions, predict_chunks
+from mno_ext.analysis.prediction import predict_chunks
 from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_fields
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate
@@ -118,7 +119,7 @@ def validate(model: Surrogate, data: Dataset, split: Split) -> Evaluation:
         raise ValueError(f"the split is of other data: this has only {len(data)} samples")
     samples, cautions = scored_samples(data, split), Cautions()
     chunks = predict_chunks(model, data, samples, cautions)
-    evaluation = score(samples, ((chunk, predicted) for _, chunk, predicted in chunks), cautions)
+    evaluation = score(samples, ((each.chunk, each.y) for each in chunks), cautions)
     return replace(evaluation, schema=data.schema)
 
 

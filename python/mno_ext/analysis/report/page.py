@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from mno_ext._files import atomic_write
+from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, percent
-from mno_ext.analysis.prediction import Cautions, predict_chunks
+from mno_ext.analysis.prediction import predict_chunks
 from mno_ext.analysis.report.comparison import Comparison, compare
 from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
@@ -125,7 +126,7 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
     cases = []
     for name, row in (("Typical", ranking[(count - 1) // 2]), ("Worst", ranking[count - 1])):
         sample = evaluation.samples[row]
-        ((_, chunk, predicted),) = predict_chunks(model, data, sample[None], Cautions())
+        ((_, chunk, predicted, _),) = predict_chunks(model, data, sample[None], Cautions())
         assert chunk.y is not None
         counted = slice(None) if chunk.mask is None else chunk.mask[0]
         truth, predicted = chunk.y.reshape(predicted.shape)[0, counted], predicted[0, counted]

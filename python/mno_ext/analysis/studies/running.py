@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from mno_ext import training
 from mno_ext._files import locked
+from mno_ext.analysis.cautions import PredictionWarning
 from mno_ext.analysis.evaluation import evaluate
-from mno_ext.analysis.prediction import PredictionWarning
 from mno_ext.analysis.studies import folder as files
 from mno_ext.analysis.studies.results import Run, Study
 from mno_ext.analysis.studies.setting import VARIABLES, Setting, checked

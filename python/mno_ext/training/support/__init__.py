@@ -1,0 +1,1 @@
+"""Measure what a model has seen, as the records of `models.support`."""

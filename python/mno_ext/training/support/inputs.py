@@ -1,0 +1,146 @@
+"""Measure the support of alpha or of u."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mno_ext.data.split import ENOUGH
+from mno_ext.models.support.features import Features
+from mno_ext.models.support.inputs import Input
+from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges, unwarp
+from mno_ext.schema import Schema
+from mno_ext.training.inputs import MAX_SCALARS, Piece, pieces
+from mno_ext.training.support.clouds import fit_cloud
+from mno_ext.training.support.columns import choose_knee, is_constant, measure_column, warped
+from mno_ext.training.support.tails import independent, upper_limit
+
+# More separate numbers than this are taken for rough functions.
+MAX_NUMBERS = 200
+# The variance of all of a function's features together; a number has 1.
+FUNCTION_VARIANCE = 4.0
+# A function is divided by its RMS if the first and the last decile of that differ by this factor.
+WIDE_SIZES = 20.0
+# The share of fresh rows that the ranges of one input are set to mark.
+RISK = 3e-3
+# A function's extremes and RMS may always pass those that were seen by this share.
+FUNCTION_MARGIN = 0.1
+# The chance of tails before looking: in general, and where the model's earlier data had none.
+PRIOR, PRIOR_IF_BOUNDED = 0.5, 0.002
+
+
+def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
+    found = pieces(schema, role, rows)
+    numbers = sum(span.stop - span.start for span, is_field in found if not is_field)
+    if numbers <= MAX_NUMBERS and sum(piece.is_field for piece in found) <= MAX_NUMBERS:
+        return found
+    return [
+        Piece(span, bool(each.is_field) or (each.size > MAX_SCALARS and not each.labels))
+        for each, span in schema.spans(role)
+    ]
+
+
+def number_columns(parts: list[Piece]) -> list[int]:
+    return [at for span, is_field in parts if not is_field for at in range(span.start, span.stop)]
+
+
+def measure_input(
+    rows: Tensor, groups: np.ndarray, parts: list[Piece], earlier: Input | None
+) -> Input:
+    """The support of distinct rows (n, q) in a random order."""
+    columns, spans = number_columns(parts), [span for span, is_field in parts if is_field]
+    risk = RISK / (2 * len(columns) + 3 * len(spans))
+    bounded_before = _bounded_columns(earlier)
+    numbers, ends, gaps, levels, bounded = [], [], [], [], []
+    for index, column in enumerate(columns):
+        physical = rows[:, column].numpy()
+        knee = choose_knee(physical)
+        values = warped(physical, knee)
+        prior = PRIOR_IF_BOUNDED if column in bounded_before else PRIOR
+        found = measure_column(values, groups, risk, prior)
+        shift, gain = _standard(values)
+        low, high = _physical([found.low, found.high], knee)
+        numbers.append([column, knee, shift, gain])
+        ends.append([low, physical.min(), physical.max(), high])
+        gaps += [[index, *_physical(gap, knee)] for gap in found.gaps]
+        levels += [[index, (at - shift) * gain] for at in found.levels if len(found.levels) > 2]
+        bounded.append(found.bounded)
+
+    bare = Features(
+        _table([], 4), _table([[s.start, s.stop, 0, 0, 0] for s in spans], 5), _table([], 2)
+    )
+    summaries, functions = bare.summary(rows).view(len(rows), len(spans), 3).numpy(), []
+    for index, span in enumerate(spans):
+        scaling, own = _measure_function(rows[:, span], summaries[:, index], groups, risk)
+        functions.append([span.start, span.stop, *scaling])
+        ends += own
+        bounded += [False] * len(own)
+
+    encoding = Features(_table(numbers, 4), _table(functions, 5), _table(levels, 2))
+    features, snapped = encoding(rows, encoding.summary(rows))
+    ranges = Ranges(_table(ends, 4).clamp(-UNBOUNDED, UNBOUNDED), _table(gaps, 5))
+    cloud = fit_cloud(features, snapped, groups)
+    return Input(ranges, encoding, cloud, torch.tensor(bounded, dtype=torch.bool))
+
+
+def _measure_function(
+    values: Tensor, summary: np.ndarray, groups: np.ndarray, risk: float
+) -> tuple[list[float], list[list[float]]]:
+    """A function's gain, its size's knee and gain, and the ends of its three summaries."""
+    lows, highs, sizes = summary.T
+    nonzero = sizes[sizes > 0]
+    small, large = np.quantile(nonzero, [0.1, 0.9]) if len(nonzero) > 2 else (1, 1)
+    knee = 1e-3 * nonzero.min() if large > WIDE_SIZES * small else 0.0
+    if knee:
+        values = values / torch.from_numpy(np.hypot(sizes, knee))[:, None]
+    unit = float(values.abs().max()) or 1.0
+    spread = float((values / unit).var(0, correction=0).sum().sqrt())
+    if spread < 1e-10 or len(values) == 1:  # it never varied, so it is judged against its size
+        spread = math.sqrt(values.shape[1])
+    gain = math.sqrt(FUNCTION_VARIANCE) / (spread * unit)
+
+    def above(values: np.ndarray, least: float, knee: float = 0.0) -> float:
+        limit = values.max() + least
+        if groups.max() + 1 >= ENOUGH:
+            fresh = upper_limit(independent(warped(values, knee), groups), risk)
+            limit = max(limit, *_physical([fresh], knee))
+        return limit
+
+    least = FUNCTION_MARGIN * (highs.max() - lows.min()) + ROUNDING * sizes.max()
+    # The extremes of a function whose size spans decades follow that size.
+    lowest, highest = (
+        (-UNBOUNDED, UNBOUNDED) if knee else (-above(-lows, least), above(highs, least))
+    )
+    smallest = -above(-sizes, sizes.min() / 2, knee) if knee else -UNBOUNDED
+    largest = above(sizes, FUNCTION_MARGIN * sizes.max(), knee or choose_knee(sizes))
+    ends = [
+        [lowest, lows.min(), lows.max(), UNBOUNDED],
+        [-UNBOUNDED, highs.min(), highs.max(), highest],
+        [smallest, sizes.min(), sizes.max(), largest],
+    ]
+    return [gain, knee, _standard(warped(sizes, knee))[1] if knee else 0.0], ends
+
+
+def _standard(values: np.ndarray) -> tuple[float, float]:
+    """The shift and the gain. A constant has no gain, since its range alone judges it."""
+    if is_constant(values):
+        return values[0], 0.0
+    low, width = values.min(), np.ptp(values)
+    unit = (values - low) / width
+    return low + width * unit.mean(), 1 / (width * unit.std())
+
+
+def _bounded_columns(earlier: Input | None) -> list[float]:
+    if earlier is None or earlier.features is None or earlier.bounded is None:
+        return []
+    numbers = earlier.features.numbers
+    return numbers[earlier.bounded[: len(numbers)], 0].tolist()
+
+
+def _physical(values: list[float] | tuple[float, ...], knee: float) -> list[float]:
+    return unwarp(*(torch.tensor(each, dtype=torch.float64) for each in (values, knee))).tolist()
+
+
+def _table(rows: list[list[float]], width: int) -> Tensor:
+    return torch.tensor(rows, dtype=torch.float64).view(len(rows), width)
