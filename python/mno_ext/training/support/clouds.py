@@ -17,7 +17,7 @@ MAX_AXES, MAX_ROWS, ROW_AXES, FOLDS = 64, 512, 16, 32
 # then leave the training span by about 4% of its variation, as interpolation or rounding makes it.
 FLOOR = 0.0125
 # The share of fresh rows that each of the two limits is set to mark.
-RISK = 1e-3
+RISK = 5e-4
 # The limits leave this much room beyond every training row, and `reach` is this long at least.
 HEADROOM, LEAST_REACH = 1.15, 0.3
 

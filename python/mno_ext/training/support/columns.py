@@ -1,10 +1,12 @@
 """The scale, the ends and the gaps of one column of an input."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import expit
 
 from mno_ext.data.split import ENOUGH
 from mno_ext.models import choose_knees
@@ -13,8 +15,8 @@ from mno_ext.training.support.tails import chance_of_tails, evidence, independen
 
 # This share of the range is always supported beyond it.
 LEAST_MARGIN = 0.05
-# A positive column is judged by its logarithm if it spans this ratio, and is then e^2 as probable.
-LOG_RATIO, LOG_EVIDENCE = 4.0, 2.0
+# A positive column is judged by its logarithm if it spans this ratio, and is then e times as probable.
+LOG_RATIO, LOG_EVIDENCE = 2.5, 1.0
 # Measured levels scatter. As shares of the range: how wide a level may be, and how far from others.
 LEVEL_WIDTH, LEVEL_DISTANCE = 0.03, 0.04
 # A sweep of three to five levels is meant to be interpolated, however they are spaced.
@@ -26,12 +28,10 @@ LEAST_GAP, GAP_CHANCE = 0.1, 1e-3
 
 
 class Column(NamedTuple):
-    """On the scale that the knee gives."""
-
     low: float
     high: float
-    gaps: list[tuple[float, float, float, float]]  # as in `Ranges`
-    levels: np.ndarray  # of a sweep
+    gaps: list[list[float]]  # as in `Ranges`
+    levels: np.ndarray  # of a sweep, warped
     bounded: bool
 
 
@@ -39,56 +39,83 @@ def warped(values: np.ndarray, knee: float) -> np.ndarray:
     return np.arcsinh(values / knee) if knee else values
 
 
+def unwarped(value: float, knee: float) -> float:
+    return float(knee) * math.sinh(np.clip(value, -700, 700)) if knee else float(value)
+
+
 def is_constant(values: np.ndarray) -> bool:
     is_single = np.array_equal(values, values.clip(-1e38, 1e38).astype(np.float32))
     return np.ptp(values) <= (3e-7 if is_single else 1e-10) * abs(values).max()
 
 
+def chance_of_log(values: np.ndarray) -> float:
+    """That the values are uniform or normal in their logarithm, rather than as they are."""
+    sizes = np.unique(abs(values))
+    if values.min() <= 0 <= values.max() or len(sizes) < 3 or sizes[-1] < LOG_RATIO * sizes[0]:
+        return 0.0
+    logs = np.log(sizes)
+    linear, log = (np.logaddexp(*evidence(each)) for each in (sizes, logs))
+    return float(expit(log - logs.sum() + logs.mean() - linear - LOG_EVIDENCE))
+
+
+def _log_knee(values: np.ndarray) -> float:
+    return 1e-9 * abs(values).min()
+
+
 def choose_knee(values: np.ndarray) -> float:
     """A knee that makes the warp a logarithm, if the values are more even on that scale."""
-    sizes = np.unique(abs(values))
     if values.min() <= 0 <= values.max():
         return float(choose_knees(torch.from_numpy(values[:, None])))
-    if len(sizes) < 3 or sizes[-1] < LOG_RATIO * sizes[0]:
-        return 0.0
-    linear, log = (np.logaddexp(*evidence(each)) for each in (sizes, np.log(sizes)))
-    return (
-        1e-9 * sizes[0]
-        if log - np.log(sizes).sum() + np.log(sizes).mean() > (linear + LOG_EVIDENCE)
-        else 0.0
+    return _log_knee(values) if chance_of_log(values) > 0.5 else 0.0
+
+
+def physical_limit(values: np.ndarray, knee: float, risk: float, prior: float) -> float:
+    """`upper_limit` on the knee's scale, and also on the other one while that is plausible."""
+    chance, scales = chance_of_log(values), [(knee, 1.0)]
+    if chance:
+        scales.append((0.0, 1 - chance) if knee else (_log_knee(values), chance))
+    return max(
+        unwarped(upper_limit(warped(values, own), risk / weight, prior), own)
+        for own, weight in scales
+        if weight > 10 * risk
     )
 
 
-def measure_column(values: np.ndarray, groups: np.ndarray, risk: float, prior: float) -> Column:
+def measure_column(
+    physical: np.ndarray, knee: float, groups: np.ndarray, risk: float, prior: float
+) -> Column:
     """`risk` is that of a fresh value passing one end, and `prior` the chance that it has tails."""
-    low, high, none = values.min(), values.max(), values[:0]
-    if is_constant(values):
-        return Column(low - ROUNDING * abs(low), high + ROUNDING * abs(high), [], none, False)
-    least = LEAST_MARGIN * (high - low)
-    if levels := _levels(values):
-        centres = np.array([level.mean() for level in levels])
-        places = [] if len(levels) in SWEEP_LEVELS else regular_gaps(centres)
-        sides = [(levels[at][-1], levels[at + 1][0]) for at in places]
-        gaps = [(below, below + least, above - least, above) for below, above in sides]
-        return Column(low - least, high + least, gaps, centres, False)
+    if is_constant(physical):
+        slack = ROUNDING * abs(physical).max()
+        return Column(physical.min() - slack, physical.max() + slack, [], physical[:0], False)
+    values = warped(physical, knee)
+    least = LEAST_MARGIN * np.ptp(values)
 
-    def ends(chosen: np.ndarray) -> tuple[float, float, float, float]:
-        part, within = values[chosen], np.unique(groups[chosen], return_inverse=True)[1]
-        is_grouped = within.max() + 1 >= ENOUGH
-        sides = (independent(side, within) if is_grouped else side for side in (-part, part))
-        below, above = (upper_limit(side, risk, prior) for side in sides)
-        return (
-            min(-below, part.min() - least),
-            part.min(),
-            part.max(),
-            max(above, part.max() + least),
-        )
+    def ends(start: float, stop: float, is_random: bool) -> list[float]:
+        chosen = (start < values) & (values <= stop)
+        part, within = physical[chosen], np.unique(groups[chosen], return_inverse=True)[1]
+        limits = []
+        for side in (-part, part):
+            limits.append(unwarped(warped(side.max(), knee) + least, knee))
+            if is_random:
+                side = independent(side, within) if within.max() + 1 >= ENOUGH else side
+                limits[-1] = max(limits[-1], physical_limit(side, knee, risk, prior))
+        return [-limits[0], part.min(), part.max(), limits[1]]
 
-    cuts = [-np.inf, *_cuts(np.unique(values)), np.inf]
-    parts = [ends((start < values) & (values <= stop)) for start, stop in pairwise(cuts)]
-    gaps = [(*one[2:], *other[:2]) for one, other in pairwise(parts) if one[3] < other[0]]
-    bounded = chance_of_tails(values) < 0.01
-    return Column(parts[0][0], parts[-1][3], gaps, none, bounded)
+    levels = _levels(values)
+    centres = np.array([level.mean() for level in levels])
+    if not levels:
+        cuts = _cuts(np.unique(values))
+    else:
+        cuts = [levels[at][-1] for at in regular_gaps(centres) if len(levels) not in SWEEP_LEVELS]
+    parts = [ends(*each, not levels) for each in pairwise([-np.inf, *cuts, np.inf])]
+    gaps = []
+    for one, other in pairwise(parts):  # a gap is too empty for tails to reach its middle
+        quarter = np.diff(warped(np.array([one[2], other[1]]), knee))[0] / 4
+        below, above = (unwarped(warped(end, knee) + quarter, knee) for end in (one[2], -other[1]))
+        gaps.append([one[2], min(one[3], below), max(other[0], -above), other[1]])
+    low, high = min(part[0] for part in parts), max(part[3] for part in parts)
+    return Column(low, high, gaps, centres, not levels and chance_of_tails(values) < 0.01)
 
 
 def _levels(values: np.ndarray) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from mno_ext.training.support.tails import exponential_limit, upper_limit
 # Points are always supported this share of an axis beyond its range, and this far from others.
 MARGIN, REACH = 0.1, 0.08
 # The share of fresh samples with points of their own that each limit is set to mark.
-RISK = 3e-4
+RISK = 2e-4
 # The domain's shape is kept in so many cells, for up to so many axes, from so many points.
 CELLS, CELLS_AN_AXIS, MAX_AXES, SEARCHED_POINTS = 1 << 14, 64, 4, 1 << 14
 # Among scattered points, the widest empty place reaches this many times the largest separation.

@@ -9,12 +9,18 @@ from torch import Tensor
 from mno_ext.data.split import ENOUGH
 from mno_ext.models.support.features import Features
 from mno_ext.models.support.inputs import Input
-from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges, unwarp
+from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges
 from mno_ext.schema import Schema
 from mno_ext.training.inputs import MAX_SCALARS, Piece, pieces
 from mno_ext.training.support.clouds import fit_cloud
-from mno_ext.training.support.columns import choose_knee, is_constant, measure_column, warped
-from mno_ext.training.support.tails import independent, upper_limit
+from mno_ext.training.support.columns import (
+    choose_knee,
+    is_constant,
+    measure_column,
+    physical_limit,
+    warped,
+)
+from mno_ext.training.support.tails import independent
 
 # More separate numbers than this are taken for rough functions.
 MAX_NUMBERS = 200
@@ -22,12 +28,14 @@ MAX_NUMBERS = 200
 FUNCTION_VARIANCE = 4.0
 # A function is divided by its RMS if the first and the last decile of that differ by this factor.
 WIDE_SIZES = 20.0
-# The share of fresh rows that the ranges of one input are set to mark.
-RISK = 3e-3
+# The share of fresh rows that the ranges of one input are set to mark, and the least number of
+# ends that share it. With fewer, one unlucky end would decide the whole.
+RISK, FEWEST_ENDS = 2e-3, 8
 # A function's extremes and RMS may always pass those that were seen by this share.
 FUNCTION_MARGIN = 0.1
-# The chance of tails before looking: in general, and where the model's earlier data had none.
-PRIOR, PRIOR_IF_BOUNDED = 0.5, 0.002
+# The chance of tails before looking: for a number, for one that had none in the model's earlier
+# data, and for a function's extremes and RMS.
+PRIOR, PRIOR_IF_BOUNDED, PRIOR_FOR_FUNCTIONS = 0.7, 0.002, 0.99
 
 
 def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
@@ -50,7 +58,7 @@ def measure_input(
 ) -> Input:
     """The support of distinct rows (n, q) in a random order."""
     columns, spans = number_columns(parts), [span for span, is_field in parts if is_field]
-    risk = RISK / (2 * len(columns) + 3 * len(spans))
+    risk = RISK / max(FEWEST_ENDS, 2 * len(columns) + 3 * len(spans))
     bounded_before = _bounded_columns(earlier)
     numbers, ends, gaps, levels, bounded = [], [], [], [], []
     for index, column in enumerate(columns):
@@ -58,12 +66,11 @@ def measure_input(
         knee = choose_knee(physical)
         values = warped(physical, knee)
         prior = PRIOR_IF_BOUNDED if column in bounded_before else PRIOR
-        found = measure_column(values, groups, risk, prior)
+        found = measure_column(physical, knee, groups, risk, prior)
         shift, gain = _standard(values)
-        low, high = _physical([found.low, found.high], knee)
         numbers.append([column, knee, shift, gain])
-        ends.append([low, physical.min(), physical.max(), high])
-        gaps += [[index, *_physical(gap, knee)] for gap in found.gaps]
+        ends.append([found.low, physical.min(), physical.max(), found.high])
+        gaps += [[index, *gap] for gap in found.gaps]
         levels += [[index, (at - shift) * gain] for at in found.levels if len(found.levels) > 2]
         bounded.append(found.bounded)
 
@@ -103,8 +110,8 @@ def _measure_function(
     def above(values: np.ndarray, least: float, knee: float = 0.0) -> float:
         limit = values.max() + least
         if groups.max() + 1 >= ENOUGH:
-            fresh = upper_limit(independent(warped(values, knee), groups), risk)
-            limit = max(limit, *_physical([fresh], knee))
+            fresh = physical_limit(independent(values, groups), knee, risk, PRIOR_FOR_FUNCTIONS)
+            limit = max(limit, fresh)
         return limit
 
     least = FUNCTION_MARGIN * (highs.max() - lows.min()) + ROUNDING * sizes.max()
@@ -136,10 +143,6 @@ def _bounded_columns(earlier: Input | None) -> list[float]:
         return []
     numbers = earlier.features.numbers
     return numbers[earlier.bounded[: len(numbers)], 0].tolist()
-
-
-def _physical(values: list[float] | tuple[float, ...], knee: float) -> list[float]:
-    return unwarp(*(torch.tensor(each, dtype=torch.float64) for each in (values, knee))).tolist()
 
 
 def _table(rows: list[list[float]], width: int) -> Tensor:

@@ -7,6 +7,9 @@ from scipy.special import fdtrc, stdtrit
 
 # From this many values on, the tail is also estimated from the largest ones themselves.
 ENOUGH_FOR_TAILS = 24
+# A risk holds on average over datasets, but a small one may be unlucky. So a limit from n values
+# lies further from their median by this number over n.
+CAUTION = 3.0
 # Values depend on their group if chance would make the groups differ this much so rarely.
 DEPENDENT = 1e-3
 
@@ -26,13 +29,17 @@ def chance_of_tails(values: np.ndarray, prior: float = 0.5) -> float:
     return prior / (prior + (1 - prior) * math.exp(min(uniform - normal, 600)))
 
 
+def cautious(limit: float, values: np.ndarray) -> float:
+    return limit + (limit - np.median(values)) * CAUTION / len(values)
+
+
 def exponential_limit(values: np.ndarray, risk: float) -> float:
     """What a fresh value passes with probability `risk`, if the tail falls exponentially."""
     ordered, n = np.sort(values), len(values)
     count = max(1, min(n * 2 // 3, round(2 * math.sqrt(n))))
     base = ordered[-count - 1]
     stretch = count * (((count + 1) / ((n + 1) * risk)) ** (1 / count) - 1)
-    return max(ordered[-1], base + stretch * (ordered[-count:] - base).mean())
+    return cautious(max(ordered[-1], base + stretch * (ordered[-count:] - base).mean()), values)
 
 
 def upper_limit(values: np.ndarray, risk: float, prior: float = 0.5) -> float:
@@ -47,7 +54,7 @@ def upper_limit(values: np.ndarray, risk: float, prior: float = 0.5) -> float:
     limit = max(1, 1 / ((n + 1) * risk)) ** (1 / (n - 1))
     if (tails := chance_of_tails(values, prior)) > 2 * risk:
         spread = values.std(ddof=1) * math.sqrt(1 + 1 / n)
-        limit = max(limit, values.mean() - spread * stdtrit(n - 1, risk / tails))
+        limit = max(limit, cautious(values.mean() - spread * stdtrit(n - 1, risk / tails), values))
         if n >= ENOUGH_FOR_TAILS:
             limit = max(limit, exponential_limit(values, risk / tails))
     return low + width * limit
