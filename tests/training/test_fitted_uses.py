@@ -49,7 +49,7 @@ def test_adapting_beats_both_the_saved_model_and_a_new_one(fitted):
     rivals = [error(model, arrays) for model in (fitted[0], mno.fit(few, steps=60, **TINY))]
     assert error(adapted, arrays) < min(rivals) / 2
     assert adapted.bands is None and not mno.evaluate(adapted, few).cautions.outside
-    assert torch.isin(fitted[0].seen.keys, adapted.seen.keys).all()
+    assert torch.isin(fitted[0].seen.units, adapted.seen.units).all()
 
 
 def test_refitting_never_ends_worse_nor_calibrates_on_seen_tasks(fitted):

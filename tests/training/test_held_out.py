@@ -29,7 +29,7 @@ def test_the_record_stays_bounded_over_several_fits(monkeypatch):
     monkeypatch.setattr(seen, "MAX_SEEN", 20)
     first, second = inputs_alone(60, seed=0), inputs_alone(60, seed=1)
     model = mno.fit(second, mno.fit(first, steps=1, **TINY), steps=1, progress=False)
-    assert len(model.seen.keys) == 20
+    assert len(model.seen.units) == 20 and model.seen.is_partial
     for data in (first, second):
         with pytest.raises(ValueError, match="were used to train"):
             calibrate(model, data)

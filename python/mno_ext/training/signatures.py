@@ -75,16 +75,16 @@ def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> S
 def _precision(values: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's relative rounding, and whether it has six decimals at most."""
 
-    def whole(scaled: Tensor, slack: float) -> Tensor:
+    def whole(scaled: Tensor, slack: float = 1e-14) -> Tensor:
         return ((scaled - scaled.round()).abs() <= slack * scaled.abs()).all(1)
 
     sizes = values.abs().clamp(min=1e-300)
     mantissas = sizes / 10 ** sizes.log10().floor()
     is_single = (values.float() == values).all(1)
-    precision = _SINGLE * (is_single | whole(mantissas * 1e8, 1e-11)).double()
-    precision[whole(mantissas * 1e6, 1e-11)] = 5e-7
-    precision[whole(mantissas * 1e5, 1.01 * _SINGLE)] = 5e-6
-    return precision, whole(values * 1e6, 1e-11)
+    precision = _SINGLE * (is_single | whole(mantissas * 1e8)).double()
+    precision[whole(mantissas * 1e6)] = 5e-7
+    precision[whole(mantissas * 1e5) | (is_single & whole(mantissas * 1e5, 1.01 * _SINGLE))] = 5e-6
+    return precision, whole(values * 1e6)
 
 
 def stored(sums: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Cloud:
         return torch.cdist(self.place(features).float(), self.rows).amin(1).double()
 
     def excess(self, features: Tensor, snapped: Tensor) -> Tensor:
-        """(B,): above 1 for a row that is not supported. `snapped` has sweeps on their levels."""
+        """(B,): above 1 for a row that is not supported. `snapped` is as `Features` gives it."""
         ratio = (self.distance(features) / self.limit).maximum(
             self.separation(snapped) / self.reach
         )

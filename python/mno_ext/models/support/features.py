@@ -39,14 +39,15 @@ def _rms(values: Tensor, largest: Tensor) -> Tensor:
 class Features:
     """An input is S separate numbers and F sampled functions."""
 
-    numbers: Tensor  # (S, 4): the column, and the knee, shift and gain that standardize it
+    # (S, 6): the column; the knee, shift and gain that standardize it; and its standardized range.
+    numbers: Tensor
     # (F, 5): the first column and the one after the last, and the gain. A function whose size spans
     # decades is first divided by its RMS, and has a knee and a gain for that RMS.
     functions: Tensor
     levels: Tensor  # (L, 2): a row of `numbers` that is a sweep, and a standardized level of it
 
     def check(self, columns: int) -> None:
-        check_shapes(self, numbers=(None, 4), functions=(None, 5), levels=(None, 2))
+        check_shapes(self, numbers=(None, 6), functions=(None, 5), levels=(None, 2))
         places = torch.cat([self.numbers[:, 0], self.functions[:, 0], self.functions[:, 1] - 1])
         if (
             ((places < 0) | (places >= columns)).any()
@@ -71,8 +72,8 @@ class Features:
         return torch.cat(columns, 1)
 
     def __call__(self, values: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
-        """The features (B, k), and the same with each sweep moved to its nearest level."""
-        _, knee, shift, gain = self.numbers.T
+        """The features (B, k), and the same with numbers in their range and on their levels."""
+        _, knee, shift, gain, low, high = self.numbers.T
         numbers = (warp(summary[:, : len(knee)], knee) - shift) * gain
         sizes, (_, _, gain, knee, size_gain) = summary[:, len(knee) + 2 :: 3], self.functions.T
         gains = torch.where(knee > 0, gain / sizes.hypot(knee), gain)
@@ -83,7 +84,7 @@ class Features:
             sketch = sampled.new_zeros(len(values), SKETCH)
             sampled = sketch.scatter_add_(1, buckets.expand_as(sampled), sampled.mul_(signs))
         features = torch.cat([numbers, warp(sizes, knee) * size_gain, sampled], 1)
-        snapped = features.clone() if len(self.levels) else features
+        snapped = torch.cat([numbers.clamp(low, high), features[:, len(low) :]], 1)
         for row in self.levels[:, 0].unique().long().tolist():
             snapped[:, row] = nearest(self.levels[self.levels[:, 0] == row, 1], numbers[:, row])
         return features, snapped

@@ -23,8 +23,8 @@ LEVEL_WIDTH, LEVEL_DISTANCE = 0.03, 0.04
 SWEEP_LEVELS = range(3, 6)
 # A gap among regular steps is this many times the usual step among so many on each side of it.
 GAP_RATIO, NEIGHBOURS = 3.5, 4
-# A gap spans this share of the range at least, and among random values is this improbable.
-LEAST_GAP, GAP_CHANCE = 0.1, 1e-3
+# A gap spans this share of the range at least.
+LEAST_GAP = 0.1
 
 
 class Column(NamedTuple):
@@ -105,7 +105,7 @@ def measure_column(
     levels = _levels(values)
     centres = np.array([level.mean() for level in levels])
     if not levels:
-        cuts = _cuts(np.unique(values))
+        cuts = _cuts(np.unique(values), risk)
     else:
         cuts = [levels[at][-1] for at in regular_gaps(centres) if len(levels) not in SWEEP_LEVELS]
     parts = [ends(*each, not levels) for each in pairwise([-np.inf, *cuts, np.inf])]
@@ -144,21 +144,22 @@ def regular_gaps(levels: np.ndarray) -> list[int]:
     ]
 
 
-def is_improbable(steps: np.ndarray, at: int) -> bool:
+def is_improbable(steps: np.ndarray, at: int, risk: float) -> bool:
     """Whether random values would hardly ever leave this step among those around it."""
     others = _around(steps, at, 2 * NEIGHBOURS)
-    return len(steps) * (others.sum() / (others.sum() + steps[at])) ** len(others) < GAP_CHANCE
+    return len(steps) * (others.sum() / (others.sum() + steps[at])) ** len(others) < risk
 
 
 def _around(steps: np.ndarray, at: int, count: int) -> np.ndarray:
     return np.concatenate([steps[max(0, at - count) : at], steps[at + 1 : at + 1 + count]])
 
 
-def _cuts(distinct: np.ndarray) -> list[float]:
+def _cuts(distinct: np.ndarray, risk: float) -> list[float]:
     """The last value of each cluster but the highest."""
     steps, cuts, start = np.diff(distinct), [], 0
     for at in np.flatnonzero(steps > LEAST_GAP * steps.sum()).tolist():
-        if min(at + 1 - start, len(steps) - at) >= ENOUGH // 2 + 1 and is_improbable(steps, at):
+        has_sides = min(at + 1 - start, len(steps) - at) > ENOUGH // 2
+        if has_sides and is_improbable(steps, at, risk):
             cuts.append(distinct[at])
             start = at + 1
     return cuts

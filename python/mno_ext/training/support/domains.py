@@ -66,7 +66,7 @@ def _measure_axis(values: np.ndarray, owners: np.ndarray) -> tuple[float, float,
     for at in regular_gaps(levels):
         below, above = levels[at : at + 2]
         sides = (len(np.unique(owners[side])) for side in (values <= below, values >= above))
-        is_plain = not is_random or steps[at] > width / 3 or is_improbable(steps, at)
+        is_plain = not is_random or steps[at] > width / 3 or is_improbable(steps, at, RISK)
         if is_plain and min(sides) >= sets / 4:  # not merely a few samples that reach further
             margin = min(max(np.median(steps) / 2, 0.02 * width), 0.1 * steps[at])
             gaps.append([below, below + margin, above - margin, above])

@@ -1,6 +1,7 @@
 """Measure the support of alpha or of u."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -68,14 +69,14 @@ def measure_input(
         prior = PRIOR_IF_BOUNDED if column in bounded_before else PRIOR
         found = measure_column(physical, knee, groups, risk, prior)
         shift, gain = _standard(values)
-        numbers.append([column, knee, shift, gain])
+        numbers.append([column, knee, shift, gain, *(np.sort(values)[[0, -1]] - shift) * gain])
         ends.append([found.low, physical.min(), physical.max(), found.high])
         gaps += [[index, *gap] for gap in found.gaps]
         levels += [[index, (at - shift) * gain] for at in found.levels if len(found.levels) > 2]
         bounded.append(found.bounded)
 
     bare = Features(
-        _table([], 4), _table([[s.start, s.stop, 0, 0, 0] for s in spans], 5), _table([], 2)
+        _table([], 6), _table([[s.start, s.stop, 0, 0, 0] for s in spans], 5), _table([], 2)
     )
     summaries, functions = bare.summary(rows).view(len(rows), len(spans), 3).numpy(), []
     for index, span in enumerate(spans):
@@ -84,10 +85,12 @@ def measure_input(
         ends += own
         bounded += [False] * len(own)
 
-    encoding = Features(_table(numbers, 4), _table(functions, 5), _table(levels, 2))
+    encoding = Features(_table(numbers, 6), _table(functions, 5), _table(levels, 2))
     features, snapped = encoding(rows, encoding.summary(rows))
     ranges = Ranges(_table(ends, 4).clamp(-UNBOUNDED, UNBOUNDED), _table(gaps, 5))
     cloud = fit_cloud(features, snapped, groups)
+    if not spans and np.count_nonzero(encoding.numbers[:, 3]) < 2:  # its range says it all
+        cloud = replace(cloud, limit=UNBOUNDED, reach=UNBOUNDED)
     return Input(ranges, encoding, cloud, torch.tensor(bounded, dtype=torch.bool))
 
 
@@ -119,7 +122,7 @@ def _measure_function(
     lowest, highest = (
         (-UNBOUNDED, UNBOUNDED) if knee else (-above(-lows, least), above(highs, least))
     )
-    smallest = -above(-sizes, sizes.min() / 2, knee) if knee else -UNBOUNDED
+    smallest = -above(-sizes, 0.9 * sizes.min(), knee) if knee else -UNBOUNDED
     largest = above(sizes, FUNCTION_MARGIN * sizes.max(), knee or choose_knee(sizes))
     ends = [
         [lowest, lows.min(), lows.max(), UNBOUNDED],
