@@ -108,7 +108,7 @@ def test_a_solvers_file_without_outputs_or_with_a_value_set(mno_shell):
     expected = mno_shell.table("data.npz")
     for name in ("a.mat", "inputs.mat"):
         pandas.testing.assert_frame_equal(mno_shell.table(name), expected)
-    assert list(expected) == ["sample", "nu", "rate", "x", "T"]
+    assert list(expected) == ["sample", "nu", "rate", "x", "T", "unsupported"]
     fixed = mno_shell.table("fixed.mat")
     pandas.testing.assert_frame_equal(mno_shell.table("a.mat --set rate=0.5"), fixed)
     assert "needs T" in mno_shell("evaluate run inputs.mat", 1)
@@ -121,7 +121,7 @@ def test_names_of_runs_come_along_and_stay_text(mno_shell, any_model_will_do):
     mno_shell.train("data.npz", 2)
     found = mno_shell.table("a.csv")
     assert found["run"].tolist() == [f"'=cmd{number}" for number in table["run"]]
-    assert list(found)[-1] == "'=T"
+    assert list(found)[-2] == "'=T"
 
 
 def test_a_model_without_names(mno_shell, any_model_will_do):
@@ -132,7 +132,7 @@ def test_a_model_without_names(mno_shell, any_model_will_do):
     pandas.DataFrame({"alpha_1": alpha[:, 1], "alpha_0": alpha[:, 0]}).to_csv("titled.csv")
     mno_shell.train("data.npz")
     expected = mno_shell.table("data.npz")
-    assert list(expected) == ["sample", "alpha[0]", "alpha[1]", "x", "y"]
+    assert list(expected) == ["sample", "alpha[0]", "alpha[1]", "x", "y", "unsupported"]
     for name in ("bare.csv", "titled.csv"):
         np.testing.assert_allclose(mno_shell.table(name), expected, atol=1e-6)
     found = mno_shell.table(f"--set alpha={alpha[0, 0]},{alpha[0, 1]}")
@@ -171,7 +171,7 @@ def test_ckdmip(mno_shell, public_data):
         ("flux_dn_sw", "W m-2"),
     ]
     found = mno_shell.table(path)
-    assert list(found) == ["sample", "mu0", "pressure_hl", "flux_up_sw", "flux_dn_sw"]
+    assert list(found)[:-1] == ["sample", "mu0", "pressure_hl", "flux_up_sw", "flux_dn_sw"]
     pandas.testing.assert_frame_equal(mno_shell.table("other.npz")[list(found)], found)
     with netCDF4.Dataset(path) as file:
         truth = np.asarray(file["flux_dn_sw"][:]).swapaxes(0, 1).ravel()
@@ -187,7 +187,7 @@ def test_magnet(mno_shell, public_data):
     mno_shell(f"convert reversed.csv --alpha material temp freq {roles} --out other.npz")
     report = train_on_the_kernels(mno_shell)
     expected = mno_shell.table("data.npz")
-    assert list(expected) == ["sample", "freq", "temp", "material", "ploss"]
+    assert list(expected) == ["sample", "freq", "temp", "material", "ploss", "unsupported"]
     assert expected["material"].tolist() == table["material"].tolist()
     for name in ("other.npz", "reversed.csv"):
         assert mno_shell(f"evaluate run {name} --json") == report

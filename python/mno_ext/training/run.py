@@ -123,8 +123,8 @@ class Run:
                 print(f"{found}.", file=sys.stderr)
         done = min(1.0, trainer.at.share)
         bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
-        for each in learners:
-            each.bands = None
+        for each, support in zip(learners, learned, strict=True):
+            each.bands, each.support = None, each.support or support  # an old one grows at the end
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
             trainer.run(rate, reserve, self.checkpoints, bar)
         processes.align(trainer.optimiser.parameters)

@@ -20,7 +20,12 @@ SUMS = 3
 # They are stored in steps of this many standard deviations, modulo 2^32 steps.
 STEP, PERIOD = 2.0**-25, 1 << 32
 # However coarsely a row was written, it is told from one that is this many deviations away.
-LOOSEST = 1e-3
+LOOSEST = 1e-2
+# Any value may be off by this share, as after other arithmetic, up to so many deviations.
+JITTER, MOST_JITTER = 5e-12, 2e-7
+# Rounding blurs a column whose mean is many deviations. Beyond this many it gets less weight than
+# the others, down to this share.
+BLURRED, LEAST_WEIGHT = 10.0, 1e-3
 # So many values of a row show how it was written.
 PROBED = 16
 _SINGLE = 2.0**-24
@@ -36,7 +41,8 @@ class Signatures(NamedTuple):
 
     def slack(self, precision: float) -> Tensor:
         """(S,): how far the sums may be from those of a copy that had this precision."""
-        return (self.slope * self.precision.clamp(min=precision) + self.error).clamp(max=LOOSEST)
+        rounding = self.slope * self.precision.clamp(min=precision) + self.error
+        return rounding.clamp(max=LOOSEST) + (self.slope * JITTER).clamp(max=MOST_JITTER)
 
 
 def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> Signatures:
@@ -45,7 +51,10 @@ def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> S
     affine = getattr(model.scaling, role, None) or Affine(0, 1, 0, 0)
     start = 0 if role == "alpha" else SUMS * (model.alpha_dim or 0)
     weights = (2 * scrambled(start, SUMS * columns) - 1).view(columns, SUMS) / math.sqrt(columns)
-    weights, probed = weights.to(affine.table.device), (scrambled(0, PROBED) * columns).long()
+    clarity = (BLURRED * affine.scale / affine.shift.abs()).clamp(max=1)
+    clarity = clarity if affine.knee is None else clarity.where(affine.knee == 0, 1)
+    weights = weights.to(clarity) * (clarity / clarity.max()).clamp(min=LEAST_WEIGHT)[:, None]
+    probed = (scrambled(0, PROBED) * columns).long()
 
     def bound(errors: Tensor) -> Tensor:
         """Many roundings add up like random numbers."""

@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from mno_ext.training.support.tails import chance_of_tails, evidence, independen
 
 # This share of the range is always supported beyond it.
 LEAST_MARGIN = 0.05
-# A positive column is judged by its logarithm if it spans this ratio, and is then e times as probable.
+# A column of one sign may be judged by its logarithm if it spans this ratio. The log odds of that
+# start this far below even.
 LOG_RATIO, LOG_EVIDENCE = 2.5, 1.0
 # Measured levels scatter. As shares of the range: how wide a level may be, and how far from others.
 LEVEL_WIDTH, LEVEL_DISTANCE = 0.03, 0.04
@@ -35,7 +36,7 @@ class Column(NamedTuple):
     bounded: bool
 
 
-def warped(values: np.ndarray, knee: float) -> np.ndarray:
+def warped(values: Any, knee: float) -> np.ndarray:
     return np.arcsinh(values / knee) if knee else values
 
 

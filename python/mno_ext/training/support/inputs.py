@@ -37,6 +37,8 @@ FUNCTION_MARGIN = 0.1
 # The chance of tails before looking: for a number, for one that had none in the model's earlier
 # data, and for a function's extremes and RMS.
 PRIOR, PRIOR_IF_BOUNDED, PRIOR_FOR_FUNCTIONS = 0.7, 0.002, 0.99
+# `RISK` is low because the kind of distribution is unknown. If it is known, this factor applies.
+BOLDER = 6.0
 
 
 def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
@@ -66,8 +68,8 @@ def measure_input(
         physical = rows[:, column].numpy()
         knee = choose_knee(physical)
         values = warped(physical, knee)
-        prior = PRIOR_IF_BOUNDED if column in bounded_before else PRIOR
-        found = measure_column(physical, knee, groups, risk, prior)
+        odds = (BOLDER * risk, PRIOR_IF_BOUNDED) if column in bounded_before else (risk, PRIOR)
+        found = measure_column(physical, knee, groups, *odds)
         shift, gain = _standard(values)
         numbers.append([column, knee, shift, gain, *(np.sort(values)[[0, -1]] - shift) * gain])
         ends.append([found.low, physical.min(), physical.max(), found.high])
