@@ -91,7 +91,7 @@ def _fields(rows: np.ndarray) -> np.ndarray:
                 numbers[there] = numbers[here]
     for here, there in pairwise(range(len(numbers))):  # one function, cut where it is quiet
         one, other = numbers[here], numbers[there]
-        if one and other and abs(peaks[one] - peaks[other]) < np.log(JUMP):
+        if one and other and one != other and abs(peaks[one] - peaks[other]) < np.log(JUMP):
             numbers[numbers == other] = one
     # A constant column goes with the last one that varies.
     return numbers[(varying.searchsorted(np.arange(len(size)), "right") - 1).clip(0)]

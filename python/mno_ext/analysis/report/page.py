@@ -152,8 +152,8 @@ def _parity(model: Surrogate, data: Dataset, evaluation: Evaluation) -> "Figure"
     from mno_ext.analysis.report import plots
 
     chunks = list(predict_chunks(model, data, evaluation.samples, Cautions()))
-    predicted = torch.cat([values for _, _, values in chunks])[:, 0]
-    truth = torch.cat([chunk.columns("y") for _, chunk, _ in chunks])
+    predicted = torch.cat([values for _, _, values, _ in chunks])[:, 0]
+    truth = torch.cat([chunk.columns("y") for _, chunk, _, _ in chunks])
     titles = data.schema.titles("y")[:PICTURED_CHANNELS]
     fields = {name: (truth[:, c], predicted[:, c]) for c, name in enumerate(titles)}
     return plots.field_figure(torch.zeros(len(truth), data.x_dim), fields, data.schema)

@@ -18,6 +18,8 @@ LEAST_MARGIN = 0.05
 # A column of one sign may be judged by its logarithm if it spans this ratio. The log odds of that
 # start this far below even.
 LOG_RATIO, LOG_EVIDENCE = 2.5, 1.0
+# The other scale also sets a limit while it is this probable.
+PLAUSIBLE = 0.01
 # Measured levels scatter. As shares of the range: how wide a level may be, and how far from others.
 LEVEL_WIDTH, LEVEL_DISTANCE = 0.03, 0.04
 # A sweep of three to five levels is meant to be interpolated, however they are spaced.
@@ -78,7 +80,7 @@ def physical_limit(values: np.ndarray, knee: float, risk: float, prior: float) -
     return max(
         unwarped(upper_limit(warped(values, own), risk / weight, prior), own)
         for own, weight in scales
-        if weight > 10 * risk
+        if weight > max(PLAUSIBLE, 10 * risk)
     )
 
 

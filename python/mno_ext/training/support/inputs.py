@@ -31,14 +31,14 @@ FUNCTION_VARIANCE = 4.0
 WIDE_SIZES = 20.0
 # The share of fresh rows that the ranges of one input are set to mark, and the least number of
 # ends that share it. With fewer, one unlucky end would decide the whole.
-RISK, FEWEST_ENDS = 2e-3, 8
+RISK, FEWEST_ENDS = 4e-3, 6
 # A function's extremes and RMS may always pass those that were seen by this share.
 FUNCTION_MARGIN = 0.1
 # The chance of tails before looking: for a number, for one that had none in the model's earlier
 # data, and for a function's extremes and RMS.
-PRIOR, PRIOR_IF_BOUNDED, PRIOR_FOR_FUNCTIONS = 0.7, 0.002, 0.99
+PRIOR, PRIOR_IF_BOUNDED, PRIOR_FOR_FUNCTIONS = 0.5, 0.002, 0.99
 # `RISK` is low because the kind of distribution is unknown. If it is known, this factor applies.
-BOLDER = 6.0
+BOLDER = 2.5
 
 
 def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy.special import fdtrc, stdtrit
 
-# From this many values on, the tail is also estimated from the largest ones themselves.
+# From this many values on, a likely tail is also estimated from the largest ones themselves.
 ENOUGH_FOR_TAILS = 24
 # A risk holds on average over datasets, but a small one may be unlucky. So a limit from n values
 # lies further from their median by this number over n.
@@ -55,7 +55,7 @@ def upper_limit(values: np.ndarray, risk: float, prior: float = 0.5) -> float:
     if (tails := chance_of_tails(values, prior)) > 2 * risk:
         spread = values.std(ddof=1) * math.sqrt(1 + 1 / n)
         limit = max(limit, cautious(values.mean() - spread * stdtrit(n - 1, risk / tails), values))
-        if n >= ENOUGH_FOR_TAILS:
+        if n >= ENOUGH_FOR_TAILS and tails > 0.5:
             limit = max(limit, exponential_limit(values, risk / tails))
     return low + width * limit
 
