@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset
-from mno_ext.data.subsets import inputs_only
+from mno_ext.data.dataset import CHUNK_VALUES
 from mno_ext.models import Affine, Surrogate
 from mno_ext.models.support.features import scrambled
 
@@ -46,8 +46,7 @@ class Signatures(NamedTuple):
 
 
 def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> Signatures:
-    view, columns = inputs_only(data), getattr(data, f"{role}_dim")
-    setattr(view, "u" if role == "alpha" else "alpha", None)
+    columns = getattr(data, f"{role}_dim")
     affine = getattr(model.scaling, role, None) or Affine(0, 1, 0, 0)
     start = 0 if role == "alpha" else SUMS * (model.alpha_dim or 0)
     weights = (2 * scrambled(start, SUMS * columns) - 1).view(columns, SUMS) / math.sqrt(columns)
@@ -64,12 +63,10 @@ def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> S
         )
 
     # A row that many samples share is read once.
-    stored = math.prod(getattr(data, role).shape[:-1])
-    rows = samples // (len(data) // stored) if role == "alpha" else samples % stored
-    distinct, places = rows.unique(return_inverse=True)
+    distinct, places = data.rows_of(role, samples).unique(return_inverse=True)
     found, done = torch.empty(len(distinct), SUMS + 3, dtype=torch.float64), 0
-    for chunk in view.chunks(distinct.scatter(0, places, samples)):
-        values = chunk.columns(role).to(weights)
+    for rows in distinct.split(max(1, CHUNK_VALUES // columns)):
+        values = data.read(role, rows).to(weights)
         precision, has_decimals = _precision(
             (values[:, probed] if columns > PROBED else values).cpu()
         )

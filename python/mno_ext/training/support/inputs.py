@@ -34,6 +34,8 @@ WIDE_SIZES = 20.0
 RISK, FEWEST_ENDS = 4e-3, 6
 # A function's extremes and RMS may always pass those that were seen by this share.
 FUNCTION_MARGIN = 0.1
+# An RMS that spans decades may always reach these multiples of its least and its largest value.
+WIDE_BELOW, WIDE_ABOVE = 0.1, 2.5
 # The chance of tails before looking: for a number, for one that had none in the model's earlier
 # data, and for a function's extremes and RMS.
 PRIOR, PRIOR_IF_BOUNDED, PRIOR_FOR_FUNCTIONS = 0.5, 0.002, 0.99
@@ -124,8 +126,9 @@ def _measure_function(
     lowest, highest = (
         (-UNBOUNDED, UNBOUNDED) if knee else (-above(-lows, least), above(highs, least))
     )
-    smallest = -above(-sizes, 0.9 * sizes.min(), knee) if knee else -UNBOUNDED
-    largest = above(sizes, FUNCTION_MARGIN * sizes.max(), knee or choose_knee(sizes))
+    margin = WIDE_ABOVE - 1 if knee else FUNCTION_MARGIN
+    smallest = -above(-sizes, (1 - WIDE_BELOW) * sizes.min(), knee) if knee else -UNBOUNDED
+    largest = above(sizes, margin * sizes.max(), knee or choose_knee(sizes))
     ends = [
         [lowest, lows.min(), lows.max(), UNBOUNDED],
         [-UNBOUNDED, highs.min(), highs.max(), highest],

@@ -67,7 +67,7 @@ def _only(data: Dataset, role: str) -> Dataset:
 
 
 def _read(data: Dataset, role: str, samples: np.ndarray) -> Tensor:
-    return _only(data, role).take(torch.from_numpy(samples)).columns(role).double()
+    return data.read(role, data.rows_of(role, torch.from_numpy(samples))).double()
 
 
 def _groups(own: np.ndarray, others: np.ndarray) -> np.ndarray:
