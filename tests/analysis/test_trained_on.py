@@ -63,6 +63,15 @@ def test_the_original_of_rounded_training_data_is_recognised(copy):
     assert mno.evaluate(model, solved(**arrays)).trained_on.all()
 
 
+@pytest.mark.parametrize("copy", ["float32", "%.6g"])
+def test_inputs_whose_sizes_span_decades(copy):
+    rng = np.random.default_rng(0)
+    u = 10 ** rng.uniform(-4, 2, (600, 1)) * smooth(rng, (600,))
+    model = mno.fit(mno.Dataset(u=u[:300], x=[0, 1], y=u[:300, 5:7]), steps=1, **TINY)
+    found = mno.evaluate(model, mno.Dataset(u=COPIES[copy](u), x=[0, 1], y=u[:, 5:7]))
+    assert found.trained_on.tolist() == [True] * 300 + [False] * 300
+
+
 def test_close_values_of_one_parameter_are_told_apart():
     def draw(seed):
         alpha = np.random.default_rng(seed).uniform(1, 2, (5000, 1))

@@ -95,6 +95,7 @@ class Run:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
         self.outputs = self._choose_outputs()
         trainer, learners = self._trainer(), knowledge.learners(self.model)
+        self._remember(learners)
         learned = self._supports(learners)  # now, so that the budget pays for it
         reserve = 0.0
         if self.budget.seconds is not None:
@@ -194,10 +195,6 @@ class Run:
             knowledge.take_from_checkpoint(model, saved["model"])
         model.to(self.device).zero_grad()
         drawn = self._unlabelled_samples()
-        used = torch.cat([split.train, split.validation])
-        for learner in learners:
-            sources = [(data, used), *zip(unlabelled, drawn, strict=True)]
-            seen.remember(learner, sources, new_tasks=split.held_out != "inputs")
         terms = list(zip(options.equations, drawn, strict=True))
         physics = PhysicsLoss(model, terms, seed) if terms else None
 
@@ -244,6 +241,14 @@ class Run:
             *(objective, optimiser, constraints, train, validation, self.budget, processes),
             options.callback,
         )
+
+    def _remember(self, learners: list[Surrogate]) -> None:
+        sources = [(self.data, torch.cat([self.split.train, self.split.validation]))]
+        sources += zip(
+            (e.data for e in self.options.equations), self._unlabelled_samples(), strict=True
+        )
+        for learner in learners:
+            seen.remember(learner, sources, new_tasks=self.split.held_out != "inputs")
 
     def _supports(self, learners: list[Surrogate]) -> list[Support]:
         """From the labelled data alone: a residual may hold for a wrong solution too."""

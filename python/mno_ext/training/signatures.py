@@ -14,6 +14,7 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.dataset import CHUNK_VALUES
 from mno_ext.models import Affine, Surrogate
+from mno_ext.models.scaling import Radial
 from mno_ext.models.support.features import scrambled
 
 SUMS = 3
@@ -71,7 +72,10 @@ def signatures(model: Surrogate, role: str, data: Dataset, samples: Tensor) -> S
             (values[:, probed] if columns > PROBED else values).cpu()
         )
         steps, own = 1 / affine.unit(values), found[done : (done := done + len(values))]
-        own[:, :SUMS] = affine.standardize(values) @ weights
+        standardized = affine.standardize(values)
+        if isinstance(affine, Radial):
+            steps = steps / torch.where(affine.weights > 0, affine.divisor(standardized), 1)
+        own[:, :SUMS] = standardized @ weights
         own[:, SUMS], own[:, SUMS + 1] = bound(values.abs() * steps), precision
         own[:, SUMS + 2] = 5e-7 * bound(steps) * has_decimals if has_decimals.any() else 0
     found = found.nan_to_num(0, 1e9, -1e9)[places]
