@@ -125,6 +125,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
     sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
     add_code(sub)
+    sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
     sub.add_argument("--model", choices=MODELS, help="default: separable")
     sub.add_argument(
         "--periodic",

@@ -39,6 +39,7 @@ _PASSED_ON = (
     "resume",
     "bad_runs",
     "output_scale",
+    "forget",
 )
 
 

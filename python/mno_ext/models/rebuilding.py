@@ -18,13 +18,19 @@ from .examples import example_inputs
 from .mean import Mean
 from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
-from .records import Bands, Seen, TaskStatistics
+from .records import Accuracy, Bands, Seen, TaskStatistics
 from .scaling import read_scaling
 from .support.record import Support
 from .surrogate import CLASSES, Surrogate
 
 FORMAT_VERSION = 2
-RECORDS = {"statistics": TaskStatistics, "bands": Bands, "seen": Seen, "support": Support}
+RECORDS = {
+    "statistics": TaskStatistics,
+    "bands": Bands,
+    "seen": Seen,
+    "support": Support,
+    "accuracy": Accuracy,
+}
 BUILT_IN: dict[str, type[Surrogate]] = {**MODELS, "mean": Mean}
 
 

@@ -87,6 +87,17 @@ class Seen:
 
 
 @dataclass(frozen=True, eq=False)
+class Accuracy:
+    """How much adapting has to keep: the least validation loss of any fit, in scaled units."""
+
+    loss: float
+
+    def check(self, sizes: Sizes) -> None:
+        if not 0 < self.loss < float("inf"):
+            raise ValueError("Accuracy needs a positive loss")
+
+
+@dataclass(frozen=True, eq=False)
 class Bands:
     """Conformal bands: the prediction plus or minus `half_width`, on the scale of learning."""
 

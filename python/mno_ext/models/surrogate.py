@@ -11,7 +11,7 @@ from ..schema import ROLES, Schema
 from . import calls, forward_mode, hyperparameters
 from .configuration import read_config
 from .precision import check_precision
-from .records import Bands, Seen, TaskStatistics
+from .records import Accuracy, Bands, Seen, TaskStatistics
 from .scaling import Float64Buffers, OutputScale, Scaling
 from .support.record import Support
 
@@ -37,6 +37,7 @@ class Surrogate(nn.Module):
     scaling: Scaling | None
     statistics: TaskStatistics | None = None
     bands: Bands | None = None
+    accuracy: Accuracy | None = None
     seen: Seen | None = None
     support: Support | None = None
     points: Tensor | None = None  # (J, d), physical, float64 and on the CPU: those of training

@@ -45,6 +45,7 @@ def fit(
     callback: Callback | None = None,
     bad_runs: BadRuns = "stop",
     output_scale: str | Sequence[str] = "auto",
+    forget: bool = False,
     **architecture: Any,
 ) -> Surrogate:
     """Train a model on `data`, and return it with the weights that did best on validation.
@@ -73,6 +74,7 @@ def fit(
         bad_runs: "stop" names the runs that failed or lie wildly out; or "drop" or "keep" them.
         output_scale: "linear", "log" or "amplitude", or one for each channel, in place of the scale
             that is chosen for y.
+        forget: Let a model that is adapted lose its old tasks, instead of rehearsing them.
         **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
 
     Raises:
@@ -103,6 +105,7 @@ def fit_with_history(
     callback: Callback | None = None,
     bad_runs: BadRuns = "stop",
     output_scale: str | Sequence[str] = "auto",
+    forget: bool = False,
     **architecture: Any,
 ) -> tuple[Surrogate, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""

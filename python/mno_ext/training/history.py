@@ -21,7 +21,7 @@ class Record:
     seconds: float
     train_loss: float  # the mean over the steps since the previous record
     validation_loss: float
-    eligible: bool = True  # False while theta is still being pruned
+    eligible: bool = True  # False while theta is being pruned, or old tasks may have been lost
 
 
 @dataclass(frozen=True)

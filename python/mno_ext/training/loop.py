@@ -113,6 +113,7 @@ class Trainer:
         callback: Callback | None,
     ) -> None:
         self.model, self.loss, self.physics = objective.model, objective.loss, objective.physics
+        self.rehearsal = objective.rehearsal
         self.callback, self.is_stopped = callback, False
         self.objective = processes.wrap(objective)
         self.optimiser, self.constraints = optimiser, constraints
@@ -191,7 +192,7 @@ class Trainer:
         self.model.eval()
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             (stops,) = self.processes.largest(bool(self.callback(self.model, record)))
-        self.is_stopped = bool(stops) and record.eligible
+        self.is_stopped = bool(stops) and any(each.eligible for each in self.records)
 
     def _validate(self, batch: Samples) -> str:
         at = self.at
@@ -201,7 +202,9 @@ class Trainer:
             self.constraints.apply(batch, at.share)
             held_out = self._validation_loss()
             (loss,) = self.processes.mean(float(self.total) / (at.step - at.validated_step))
-            record = Record(at.step, self.budget.elapsed(), loss, held_out, self.constraints.met)
+            forgets = at.share < 1 and self.rehearsal is not None and not self.rehearsal.holds()
+            eligible = self.constraints.met and not self.processes.largest(forgets)[0]
+            record = Record(at.step, self.budget.elapsed(), loss, held_out, eligible)
             _check_convergence(record, at.first_loss if at.share >= 1 else math.inf)
             earlier = (other.validation_loss for other in self.records if other.eligible)
             if record.eligible and held_out <= min(earlier, default=math.inf):
@@ -225,6 +228,7 @@ class Trainer:
         own = {
             "batches": self.train.state_dict(),
             "physics": None if self.physics is None else self.physics.state_dict(),
+            "rehearsal": None if self.rehearsal is None else self.rehearsal.state_dict(),
             "loss_sum": self.total.cpu(),
             "cpu_generator": torch.get_rng_state(),
             "cuda_generator": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
@@ -252,6 +256,8 @@ class Trainer:
         self.train.load_state_dict(own["batches"])
         if self.physics is not None:
             self.physics.load_state_dict(own["physics"])
+        if self.rehearsal is not None:
+            self.rehearsal.load_state_dict(own["rehearsal"])
         self.total.copy_(own["loss_sum"])
         torch.set_rng_state(own["cpu_generator"])
         if device.type == "cuda" and own["cuda_generator"] is not None:

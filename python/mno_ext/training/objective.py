@@ -6,6 +6,7 @@ from mno_ext.data import Samples
 from mno_ext.models import Surrogate
 from mno_ext.training.loss import EvenLoss, RelativeLoss
 from mno_ext.training.physics import PhysicsLoss
+from mno_ext.training.rehearsal import Rehearsal
 
 
 class Objective(nn.Module):
@@ -17,8 +18,10 @@ class Objective(nn.Module):
         loss: RelativeLoss | EvenLoss | None,
         physics: PhysicsLoss | None,
         weight: float,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
         super().__init__()
+        self.rehearsal = rehearsal
         self.model, self.loss, self.physics, self.weight = model, loss, physics, weight
 
     def forward(self, batch: Samples) -> tuple[Tensor, Tensor]:
@@ -30,4 +33,5 @@ class Objective(nn.Module):
             loss = self.loss(batch)
         if self.weight != 1:
             loss = loss * self.weight
-        return loss if self.physics is None else loss + self.physics(), loss.detach()
+        terms = (term() for term in (self.physics, self.rehearsal) if term is not None)
+        return sum(terms, loss), loss.detach()

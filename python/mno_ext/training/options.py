@@ -33,6 +33,7 @@ class Options:
     physics: Physics | Sequence[Physics] | None
     coverage: float | None
     checkpoint: str | os.PathLike[str] | None
+    forget: bool
     resume: bool
     distributed: bool
     progress: bool

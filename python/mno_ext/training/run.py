@@ -18,7 +18,7 @@ from mno_ext.data.stream import needs_streaming
 from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
-from mno_ext.models.records import fingerprint
+from mno_ext.models.records import Accuracy, fingerprint
 from mno_ext.training import defaults, knowledge, seen, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
@@ -35,6 +35,7 @@ from mno_ext.training.output_choice import Choice, choose_outputs, wanted_kinds
 from mno_ext.training.outputs import share_outputs
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
+from mno_ext.training.rehearsal import Rehearsal, old_samples
 from mno_ext.training.scaling import input_readings
 from mno_ext.training.skill import FitWarning, beats_mean
 from mno_ext.training.soap import Soap
@@ -131,6 +132,10 @@ class Run:
         processes.align(trainer.optimiser.parameters)
         for each, support in zip(learners, learned, strict=True):
             each.support = support
+        if options.loss is None:
+            losses = [each.validation_loss for each in trainer.records if each.eligible]
+            losses += [self.model.accuracy.loss] if self.model.accuracy else []
+            self.model.accuracy = Accuracy(max(min(losses), sys.float_info.min))
         model = finish(self.model, self.data, self.split, self.held, options)
         settings = self._settings() | {
             "learning_rate": rate,
@@ -191,6 +196,7 @@ class Run:
         new = [each for each in learners if each.scaling is None]
         knowledge.take_from_data(model, data, split.train, unlabelled)
         share_outputs(self.outputs.scaling, new)
+        old = self._old_samples()
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             knowledge.take_from_checkpoint(model, saved["model"])
         model.to(self.device).zero_grad()
@@ -236,7 +242,8 @@ class Run:
             weight_decay=recipe.weight_decay,
         )
         weight = processes.size * len(self.samples) / len(split.train)
-        objective = Objective(model, loss, physics, weight)
+        rehearsal = None if old is None else Rehearsal(model, old, seed + 1)
+        objective = Objective(model, loss, physics, weight, rehearsal)
         return Trainer(
             *(objective, optimiser, constraints, train, validation, self.budget, processes),
             options.callback,
@@ -254,6 +261,16 @@ class Run:
         """From the labelled data alone: a residual may hold for a wrong solution too."""
         held = torch.cat([self.split.validation, *([] if self.held is None else [self.held])])
         return supports(learners, self.data, labelled_samples(self.data, self.split.train, held))
+
+    def _old_samples(self) -> Dataset | None:
+        """What an adapted model rehearses. A resumed run asks the weights that it started from."""
+        model, saved = self.model, self.checkpoints.saved
+        if self.origin is None or self.options.forget or (saved and "teacher" not in saved):
+            return None
+        if saved:
+            knowledge.take_from_checkpoint(model, saved["teacher"])
+        self.checkpoints.header["teacher"] = {k: v.clone() for k, v in model.state_dict().items()}
+        return old_samples(model, self.data, self.split.train)
 
     def _unlabelled_samples(self) -> list[Tensor]:
         """For each equation, those that are not held out: a residual teaches them as labels do."""
@@ -290,6 +307,7 @@ class Run:
             "density": options.density and float(options.density),
             "loss": options.loss and _name(options.loss),
             "output_scale": None if set(self.kinds) == {"auto"} else self.kinds,
+            "forget": options.forget or None,
             "physics": equations or None,
             "coverage": options.coverage and float(options.coverage),
             "dropped": self.data.dropped.tolist() or None,

@@ -23,8 +23,8 @@ ROUNDED = math.log(1e7)
 # Beyond the first factor it takes strong evidence to clear a run, and beyond the second no region
 # of the inputs does: a solver has blown up there.
 WILD, ABSURD = math.log(100), math.log(1e11)
-# A run that comes within so many steps of rounding of the value it rests at may just be slow there.
-FEW_STEPS = 4.5
+# With this many steps of rounding in a run's range, two equal values are no chance.
+FINE_STEPS = 1e4
 
 
 class Suspects(NamedTuple):
@@ -168,10 +168,10 @@ def _stops(quantity: Summary, is_flat: np.ndarray) -> tuple[np.ndarray, bool]:
     is_rest[:, -1] = (last == 0) | is_rest[:, :-1].any(1)
     rests = (is_rest & (is_rest[~is_flat].mean(0) < MINORITY)).sum(1)
     stops = ~is_flat & (rests >= np.maximum(2, quantity.points // 10))
-    # Coarse rounding makes a few values equal where a run passes slowly through one level.
+    # Where values are rounded coarsely for their range, a few are equal by chance.
     quantum = np.diff(np.unique(probe[np.isfinite(probe)])).min(initial=np.inf)
-    is_gradual = (~is_rest & (abs(probe - last[:, None]) < FEW_STEPS * quantum))[:, :-1].any(1)
-    stops &= ~is_gradual | (rests > quantity.points / 3)
+    is_coarse = quantity.high - quantity.low < FINE_STEPS * quantum
+    stops &= ~is_coarse | (rests > np.maximum(4, quantity.points / 5))
     others = ~stops & ~is_flat
     is_still = (probe == 0) | (np.diff(probe, prepend=np.nan) == 0)
     pauses = (is_still & (is_still[~is_flat].mean(0) < MINORITY)).sum(1) > 1
