@@ -40,7 +40,7 @@ inline void panel(const Product& p, Index batch, Index row, Index rows, Index co
     for (Index r = 0; r < rows; r += kProductRows) {
       tile.rows = lesser<Index>(rows - r, kProductRows);
       tile.c = c + r * p.c.row_stride;
-      pack(a + r, p.a.column_stride, depth, tile.rows.count, left);
+      pack(a + r, p.a.column_stride, depth, tile.rows, left);
       multiply(tile);
     }
   }

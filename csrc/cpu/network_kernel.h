@@ -1,8 +1,5 @@
 // The fused network: Fourier features, hidden layers, head, clip, loss and backward pass, for one
 // tile of points at a time. Nothing of size points x width leaves the cache.
-//
-// A ReLU unit is often zero at every point of a tile. Products then leave out its row, which
-// changes no finite result, since only exact zeros go unadded.
 #pragma once
 
 #include "../pointwise.h"
@@ -19,9 +16,6 @@ class NetworkWorker {
   }
 
  private:
-  // With fewer tiles for a worker, sorting a gradient's columns saves less than undoing it costs.
-  static constexpr Index kTilesWorthSorting = 16;
-
   NetworkWorker(const Network& net, float* scratch) : net_(net), scratch_(scratch) {
     const int features = net.layers[0].inputs;
     int width = 0;
@@ -30,26 +24,17 @@ class NetworkWorker {
     keeps_slopes_ = net.backward && net.activation != Activation::kRelu;
     bare_ = !net.target && !net.mask && !net.channel_table && net.channels == 1 &&
             net.clip == __builtin_inff();
-    lists_pitch_ = round_up(width, kMostLanes);
-    lists_ = reinterpret_cast<int*>(take(lists_pitch_ * net.depth));
-    counts_ = reinterpret_cast<int*>(take(round_up(net.depth, kMostLanes)));
     features_ = take(tile_size(features));
     head_ = take(tile_size(kTile));
     hidden_ = take(stride_ * (net.backward ? net.depth : 2));
     if (!net.backward) return;
     slopes_ = take(keeps_slopes_ ? stride_ * net.depth : 0);
-    order_size_ = InputOrder::scratch_size(width);
-    orders_ = reinterpret_cast<int*>(take(order_size_ * net.depth));
     delta_ = take(stride_);
     transposed_ = take(round_up(width, kTile) * kTile);
     feature_gradient_ = take(net.x_gradient ? tile_size(features) : 0);
   }
 
   static Index tile_size(Index rows) { return round_up(rows, kMostLanes) * kTile; }
-
-  static bool finite(const Linear<const float>& layer, Index rows, int inputs) {
-    return all_finite(layer.weight, layer.pitch, rows, inputs);
-  }
 
   float* take(Index size) {
     used_ += size;
@@ -61,27 +46,10 @@ class NetworkWorker {
     return l < 0 ? features_ : hidden_ + (net_.backward ? l : l % 2) * stride_;
   }
 
-  // The units of layer l that may be other than zero in this tile.
-  Subset live(int l) const {
-    if (l < 0) return net_.layers[0].inputs;
-    const int all = net_.layers[l].outputs, count = skips_ ? counts_[l] : all;
-    return {count, count < all ? lists_ + l * lists_pitch_ : nullptr};
-  }
-
   void run(const Schedule& schedule, Index worker) {
-    // Zero times a weight that is not finite is NaN, which must show as it does in torch.
-    bool may_skip = net_.activation == Activation::kRelu;
-    for (int l = net_.x_gradient ? 0 : 1; may_skip && l < net_.depth; ++l) {
-      may_skip = finite(net_.layers[l].values, net_.layers[l].outputs, net_.layers[l].inputs);
-    }
-    const Index tiles = schedule.items / schedule.workers * schedule.points_per_split / kTile;
-    sorts_ = may_skip && net_.backward && tiles >= kTilesWorthSorting;
-    for (int l = 1; sorts_ && l < net_.depth; ++l) order(l).start();
     bool first = true;
     for (Index i = schedule.first_item(worker); i < schedule.first_item(worker + 1); ++i) {
       item_ = schedule.item(net_, i);
-      skips_ = may_skip && finite(net_.head.values.from_row(first_row() + item_.row_begin),
-                                  item_.row_end - item_.row_begin, net_.head.inputs);
       for (point_ = item_.point_begin; point_ < item_.point_end; point_ += kTile) {
         count_ = lesser<Index>(item_.point_end - point_, kTile);
         padded_ = round_up(count_, kLanes);
@@ -91,9 +59,6 @@ class NetworkWorker {
         if (net_.backward) backward(worker, first);
         first = false;
       }
-    }
-    for (int l = 1; sorts_ && l < net_.depth; ++l) {
-      order(l).undo(net_.layers[l].part(worker), net_.layers[l].outputs, transposed_);
     }
     if (net_.loss) net_.loss[worker] = squares_ / net_.outputs();
   }
@@ -118,13 +83,13 @@ class NetworkWorker {
     }
   }
 
-  TileProduct product(const Linear<const float>& layer, Index rows, Subset inputs,
-                      const float* from, float* to, Store store) const {
+  TileProduct product(const Linear<const float>& layer, Index rows, Index inputs, const float* from,
+                      float* to, Store store) const {
     return {rows, inputs, padded_, layer.weight, layer.pitch,     1, from, kTile,
             to,   kTile,  store,   layer.bias,   layer.bias_pitch};
   }
 
-  void apply_transposed(const Linear<const float>& layer, Subset rows, Subset inputs,
+  void apply_transposed(const Linear<const float>& layer, Index rows, Index inputs,
                         const float* from, float* to, Store store,
                         const float* gate = nullptr) const {
     multiply({inputs, rows, padded_, layer.weight, 1, layer.pitch, from, kTile, to, kTile, store,
@@ -148,9 +113,7 @@ class NetworkWorker {
   void forward(int l) {
     const Layer& layer = net_.layers[l];
     const Store store = net_.activation == Activation::kRelu ? Store::kRelu : Store::kSet;
-    multiply(product(layer.values, layer.outputs, live(l - 1), hidden(l - 1), hidden(l), store));
-    int* list = lists_ + l * lists_pitch_;
-    if (skips_) counts_[l] = nonzero_rows(hidden(l), layer.outputs, padded_, list);
+    multiply(product(layer.values, layer.outputs, layer.inputs, hidden(l - 1), hidden(l), store));
     if (net_.activation == Activation::kGelu) activate_rows<Activation::kGelu>(l);
     if (net_.activation == Activation::kSilu) activate_rows<Activation::kSilu>(l);
     if (net_.activation == Activation::kTanh) activate_rows<Activation::kTanh>(l);
@@ -172,7 +135,7 @@ class NetworkWorker {
       if (bare_ && net_.backward) {
         pack(net_.upstream + at, net_.points, rows, count_, head_);
       } else {
-        TileProduct raw = product(head, rows, live(last), hidden(last), head_, Store::kSet);
+        TileProduct raw = product(head, rows, width, hidden(last), head_, Store::kSet);
         if (bare_) raw.c = net_.y + at, raw.c_pitch = net_.points, raw.columns = count_;
         if (net_.channels == 1) raw.ahead = (net_.y ? net_.y : given()) + at;
         raw.ahead_pitch = net_.points;
@@ -183,15 +146,14 @@ class NetworkWorker {
       head_gradient(net_.head.part(item_.point_split).from_row(first), head_, rows, hidden(last),
                     width, count_, point_ > item_.point_begin, transposed_, row > item_.row_begin);
       if (one_chunk) {
-        return apply_transposed(head, rows, live(last), head_, hidden(last), through_slope(),
+        return apply_transposed(head, rows, width, head_, hidden(last), through_slope(),
                                 slope(last));
       }
-      apply_transposed(head, rows, live(last), head_, delta_,
+      apply_transposed(head, rows, width, head_, delta_,
                        row > item_.row_begin ? Store::kAdd : Store::kSet);
     }
-    const Subset units = net_.backward ? live(last) : Subset();
-    for (Index i = 0; i < units.count; ++i) {
-      for (Index at = units[i] * kTile; at < units[i] * kTile + padded_; at += kLanes) {
+    for (Index i = 0; net_.backward && i < width; ++i) {
+      for (Index at = i * kTile; at < i * kTile + padded_; at += kLanes) {
         const Vector d = load(delta_ + at), gate = load(slope(last) + at);
         store(hidden(last) + at, keeps_slopes_ ? d * gate : gate > Vector{} ? d : Vector{});
       }
@@ -247,23 +209,19 @@ class NetworkWorker {
     squares_ += lane_sum(squares);
   }
 
-  InputOrder order(int l) const { return {net_.layers[l].inputs, orders_ + l * order_size_}; }
-
   // Each gradient replaces its layer's activations, which are in the cache and no longer needed.
-  // The rows that are left out hold zeros already.
   void backward(Index worker, bool first) {
     for (int l = net_.depth - 1; l >= 0; --l) {
       const Layer& layer = net_.layers[l];
       const float* delta = hidden(l);
       // The first tile writes every entry.
-      const Subset inputs = sorts_ && l > 0 ? order(l).see(live(l - 1), first) : layer.inputs;
-      layer_gradient(layer.part(worker), delta, layer.outputs, live(l), hidden(l - 1), inputs,
-                     count_, !first, transposed_);
+      layer_gradient(layer.part(worker), delta, layer.outputs, hidden(l - 1), layer.inputs, count_,
+                     !first, transposed_);
       if (l > 0) {
-        apply_transposed(layer.values, live(l), live(l - 1), delta, hidden(l - 1), through_slope(),
-                         slope(l - 1));
+        apply_transposed(layer.values, layer.outputs, layer.inputs, delta, hidden(l - 1),
+                         through_slope(), slope(l - 1));
       } else if (net_.x_gradient) {
-        apply_transposed(layer.values, live(l), layer.inputs, delta, feature_gradient_,
+        apply_transposed(layer.values, layer.outputs, layer.inputs, delta, feature_gradient_,
                          Store::kSet);
         store_x_gradient();
       }
@@ -293,17 +251,11 @@ class NetworkWorker {
 
   const Network& net_;
   float* scratch_;
-  Index used_ = 0, stride_, lists_pitch_;
+  Index used_ = 0, stride_;
   bool keeps_slopes_;
-  bool bare_;             // the head's rows are the outputs, as in a branch
-  bool skips_ = false;    // whether to leave out the units that are zero
-  int *lists_, *counts_;  // each layer's other units
+  bool bare_;  // the head's rows are the outputs, as in a branch
   float *features_, *head_, *hidden_;
   float *slopes_ = nullptr, *delta_ = nullptr, *transposed_ = nullptr, *feature_gradient_ = nullptr;
-
-  bool sorts_ = false;  // whether gradients keep their columns in an InputOrder
-  int* orders_ = nullptr;
-  Index order_size_ = 0;
 
   Item item_{};
   Index point_ = 0;             // the tile's first point

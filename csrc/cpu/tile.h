@@ -19,19 +19,10 @@ enum class Store {
   kTimes,          // `gate`
 };
 
-// Some of the indices below a bound, at least one. With no list, they are the first `count`.
-struct Subset {
-  Index count;
-  const int* list;
-
-  MNO_INLINE Subset(Index count = 0, const int* list = nullptr) : count(count), list(list) {}
-  MNO_INLINE Index operator[](Index i) const { return list ? list[i] : i; }
-};
-
 // c (rows, columns) from a (rows, depth) b (depth, columns), plus a bias for each row. The entries
 // of a are broadcast, so it can have any strides. The rows of b are read in whole vectors.
 struct TileProduct {
-  Subset rows, depth;
+  Index rows, depth;  // the depth is at least one
   int columns;
   const float* a;
   Index a_row, a_depth;
@@ -49,8 +40,7 @@ struct TileProduct {
   Index ahead_pitch = 0;
 };
 
-// Without kListed, the product has no lists, and addresses are cheaper to find.
-template <int kRows, int kVectors, bool kListed>
+template <int kRows, int kVectors>
 MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
   if (p.ahead) {
     MNO_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -60,37 +50,28 @@ MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
     }
   }
   Vector sum[kRows][kVectors];
-  Index rows[kRows];
   MNO_UNROLL for (int r = 0; r < kRows; ++r) {
-    rows[r] = kListed ? p.rows[first + r] : first + r;
-    const Vector start = p.bias ? splat(p.bias[rows[r] * p.bias_pitch]) : Vector{};
+    const Vector start = p.bias ? splat(p.bias[(first + r) * p.bias_pitch]) : Vector{};
     MNO_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] = start;
   }
   const Index a_row = p.a_row, a_depth = p.a_depth, b_pitch = p.b_pitch, c_pitch = p.c_pitch;
-  const float *a = p.a, *b = p.b + column;
-  const auto add_term = [&](Index k) __attribute__((always_inline)) {
+  const float *a = p.a + first * a_row, *b = p.b + column;
+  Index left_to_add = p.depth;
+  do {
     Vector right[kVectors];
-    MNO_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(b + k * b_pitch + v * kLanes);
+    MNO_UNROLL for (int v = 0; v < kVectors; ++v) right[v] = load(b + v * kLanes);
     MNO_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vector left = splat((a + rows[r] * a_row)[k * a_depth]);
+      const Vector left = splat(a[r * a_row]);
       MNO_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] += left * right[v];
     }
-  };
-  const Subset depth = p.depth;
-  Index k = 0;
-  if (kListed && depth.list) {
-    do add_term(depth.list[k]);
-    while (++k < depth.count);
-  } else {
-    do add_term(k);
-    while (++k < depth.count);
-  }
+    a += a_depth, b += b_pitch;
+  } while (--left_to_add > 0);
 
   const int last = lesser(p.columns - column - (kVectors - 1) * kLanes, kLanes);
   float* c = p.c;
   const auto finish = [&](const float* other, auto combine) __attribute__((always_inline)) {
     MNO_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Index start = rows[r] * c_pitch + column;
+      const Index start = (first + r) * c_pitch + column;
       MNO_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* to = c + start + v * kLanes;
         const float* from = other + start + v * kLanes;
@@ -117,32 +98,27 @@ MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
   }
 }
 
-template <int kVectors, bool kListed>
+template <int kVectors>
 __attribute__((noinline)) void multiply_columns(const TileProduct& p, int column) {
   if constexpr (kVectors > 1) {
     if (p.columns - column <= (kVectors - 1) * kLanes) {
-      return multiply_columns<kVectors - 1, kListed>(p, column);
+      return multiply_columns<kVectors - 1>(p, column);
     }
   }
-  const Index rows = p.rows.count;
+  const Index rows = p.rows;
   Index row = 0;
   // Blocks of under four rows wait on their own sums, so 8 or 9 rows end as 4 + 4 or 5 + 4.
   for (; rows - row >= kBlockRows && (rows - row) / 2 != 4; row += kBlockRows) {
-    multiply_block<kBlockRows, kVectors, kListed>(p, row, column);
+    multiply_block<kBlockRows, kVectors>(p, row, column);
   }
-  for (; rows - row == 5 || rows - row == 9; row += 5)
-    multiply_block<5, kVectors, kListed>(p, row, column);
-  for (; rows - row >= 4; row += 4) multiply_block<4, kVectors, kListed>(p, row, column);
-  for (; row < rows; ++row) multiply_block<1, kVectors, kListed>(p, row, column);
+  for (; rows - row == 5 || rows - row == 9; row += 5) multiply_block<5, kVectors>(p, row, column);
+  for (; rows - row >= 4; row += 4) multiply_block<4, kVectors>(p, row, column);
+  for (; row < rows; ++row) multiply_block<1, kVectors>(p, row, column);
 }
 
 inline void multiply(const TileProduct& p) {
   for (int column = 0; column < p.columns; column += kBlockVectors * kLanes) {
-    if (p.rows.list || p.depth.list) {
-      multiply_columns<kBlockVectors, true>(p, column);
-    } else {
-      multiply_columns<kBlockVectors, false>(p, column);
-    }
+    multiply_columns<kBlockVectors>(p, column);
   }
 }
 
@@ -155,50 +131,23 @@ inline void pack(const float* from, Index pitch, int rows, int columns, float* t
   }
 }
 
-// Lists the rows of a tile that are not all zero, or else one row, and returns their number.
-inline int nonzero_rows(const float* tile, int rows, int columns, int* list) {
-  int count = 0;
-  for (int row = 0; row < rows; ++row) {
-    Bits seen{};
-    MNO_UNROLL for (int j = 0; j < kTile; j += kLanes) {
-      if (j < columns) seen |= (Bits)load(tile + row * kTile + j);
-    }
-    list[count] = row;
-    count += any(seen);
-  }
-  return greater(count, 1);
-}
-
-inline bool all_finite(const float* from, Index pitch, Index rows, int columns) {
-  Bits seen{};
-  for (Index i = 0; i < rows; ++i) {
-    for (int j = 0; j < columns; j += kLanes) {
-      const Vector v = load(from + i * pitch + j, lesser(columns - j, kLanes));
-      seen |= (Bits)(v - v);
-    }
-  }
-  return !any(seen);
-}
-
 // Writes the transpose of `from` (rows <= kTile, columns) as a tile, with zeros up to a whole
 // vector.
-inline void transpose(const float* from, Index pitch, Subset rows, Index columns, float* tile) {
-  for (int row = 0; row < rows.count; row += kLanes) {
-    const int high = lesser<Index>(rows.count - row, kLanes);
-    const float* sources[kLanes];
-    MNO_UNROLL for (int i = 0; i < kLanes; ++i) sources[i] =
-        from + rows[row + lesser(i, high - 1)] * pitch;
+inline void transpose(const float* from, Index pitch, Index rows, Index columns, float* tile) {
+  for (int row = 0; row < rows; row += kLanes) {
+    const int high = lesser<Index>(rows - row, kLanes);
     for (Index column = 0; column < columns; column += kLanes) {
       const int wide = lesser<Index>(columns - column, kLanes);
+      const float* source = from + row * pitch + column;
       float* to = tile + column * kTile + row;
       Vector square[kLanes];
       if (wide == kLanes && high == kLanes) {
-        MNO_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(sources[i] + column);
+        MNO_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * pitch);
         transpose(square);
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kTile, square[i]);
       } else {
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {
-          square[i] = i < high ? load(sources[i] + column, wide) : Vector{};
+          square[i] = i < high ? load(source + i * pitch, wide) : Vector{};
         }
         transpose(square);
         MNO_UNROLL for (int i = 0; i < kLanes; ++i) {

@@ -74,16 +74,6 @@ MNO_INLINE void store(float* to, Vector value, int count) {
 #endif
 }
 
-MNO_INLINE bool any(Bits bits) {
-#if defined(__AVX512F__)
-  return _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits);
-#elif defined(__AVX2__)
-  return !_mm256_testz_si256((__m256i)bits, (__m256i)bits);
-#else
-  return bits[0] | bits[1] | bits[2] | bits[3];
-#endif
-}
-
 // Interleaves half of a with the same half of b.
 template <int kHalf>
 MNO_INLINE Vector zip(Vector a, Vector b) {

@@ -188,31 +188,6 @@ def test_padding_is_ignored_and_nan_is_not(machine, x):
     assert torch.equal(model(alpha, u, points).isnan(), ~mask)
 
 
-@pytest.mark.parametrize(("samples", "x"), [((2, 3), (2, 3)), ((3, 30), ())], ids=["own", "shared"])
-@pytest.mark.parametrize("shift", [-0.5, -30], ids=["some", "all"])
-def test_relu_units_that_are_zero_in_a_whole_tile(machine, samples, x, shift):
-    """Along sorted points, each tile has other such units."""
-    if machine.kind != "cpu":
-        pytest.skip("only the CPU leaves them out")
-    model = make(activation="relu", x_dim=1, width=70, depth=3)
-    with torch.no_grad():
-        for network in (model.u_branch, model.trunk):
-            network.layers[1].bias += shift
-    alpha, u, points = sample(model, (samples[0], 1), samples, x, points=3200)
-    assert_matches(machine, model, (alpha, u, points.sort(-2).values), x_gradient=False)
-
-
-@both_layouts
-def test_zero_units_with_a_mask_channels_and_the_gradient_of_x(machine, x):
-    if machine.kind != "cpu":
-        pytest.skip("only the CPU leaves them out")
-    model = make(activation="relu", channels=3, fourier_features=1)
-    with torch.no_grad():
-        for layer in model.trunk.layers[:-1]:
-            layer.bias[::3] = -30
-    assert_matches(machine, model, sample(model, x=x, points=150), torch.rand(2, 3, 150) < 0.7)
-
-
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("network", ["u_branch", "trunk"])
 @pytest.mark.parametrize("layer", [1, 2])
