@@ -1,24 +1,60 @@
 """DeepXDE's MIONet for bench/accuracy.py. Arguments: SECONDS THREADS OUT TRAIN TEST...
 
 It gets what helps our own models and that DeepXDE can express: scaled data, Fourier features,
-GELU, batches of samples and of points, and a rate that decays to zero with the clock.
+GELU, batches of samples and of points, a rate that decays to zero with the clock, and our
+optimiser. Each setting gets the whole time, and the tasks that `fit` holds out choose among them.
+OUT gets the test errors of the best; stderr also gets those of the best for each optimiser.
 """
 
 import os
 import sys
-import time
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from timing import now
+
+import mno_ext as mno
+from mno_ext.data import split_data
+from mno_ext.training.soap import Soap
 
 os.environ["DDE_BACKEND"] = "pytorch"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # as `fit` does by default, it runs on the CPU
 import deepxde as dde
 
-WIDTH, DEPTH, HARMONICS = 128, 3, 8
+Arrays = list[np.ndarray]  # alpha, u, x and y, with one sample a row
+Predictor = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+class Setting(NamedTuple):
+    optimiser: str
+    width: int
+    rate: float
+
+
+# The rates and the batch did best on the validation tasks of `conservation`, in 10 seconds at
+# width 128. A wider network gets a lower rate, as it does in `fit`.
+SETTINGS = [
+    Setting("adam", 128, 0.01),
+    Setting("soap", 64, 0.02),
+    Setting("soap", 128, 0.02),
+    Setting("soap", 192, 0.014),
+]
 BATCH = (256, 512)  # samples and points
-LEARNING_RATE, WARM_UP_STEPS = 3e-3, 100
+DEPTH, HARMONICS, WARM_UP_STEPS, SOAP_WEIGHT_DECAY = 3, 8, 100, 0.01
+
+
+class TorchSoap(torch.optim.Optimizer):
+    """The optimiser of `fit`, behind the interface that DeepXDE takes."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], rate: float) -> None:
+        super().__init__(parameters, {"lr": rate})
+        self.soap = Soap(self.param_groups[0]["params"], weight_decay=SOAP_WEIGHT_DECAY)
+
+    def step(self, closure: Callable[[], object]) -> None:
+        closure()
+        self.soap.step(self.param_groups[0]["lr"])
 
 
 class Data(dde.data.QuadrupleCartesianProd):
@@ -34,33 +70,35 @@ class Data(dde.data.QuadrupleCartesianProd):
 
 
 class Clock(dde.callbacks.Callback):
-    def __init__(self, start: float, seconds: float) -> None:
+    def __init__(self, seconds: float) -> None:
         super().__init__()
-        self.start, self.seconds = start, seconds
+        self.start, self.seconds = now(), seconds
 
     def rate(self, step: int) -> float:
-        left = 1 - (time.perf_counter() - self.start) / self.seconds
+        left = 1 - (now() - self.start) / self.seconds
         return max(0.0, left) * min(1.0, (step + 1) / WARM_UP_STEPS)
 
     def on_epoch_end(self) -> None:
         self.model.stop_training = self.rate(0) == 0
 
 
-def read(path: str) -> list[np.ndarray]:
-    """alpha, u, x and y, with one sample a row."""
+def read(path: str) -> Arrays:
     with np.load(path) as file:
         alpha, u, x, y = (file[name].astype(np.float32) for name in ("alpha", "u", "x", "y"))
     return [alpha.repeat(u.shape[1], 0), u.reshape(-1, u.shape[2]), x, y.reshape(-1, len(x))]
 
 
-def main() -> None:
-    seconds, threads, out, train, *tests = sys.argv[1:]
-    torch.set_num_threads(int(threads))
-    dde.config.set_random_seed(0)
-    torch.optim.Adam([torch.zeros(1)])  # its slow first import is start-up, not training
-    alpha, u, x, y = read(train)
-    clock = Clock(time.perf_counter(), float(seconds))
+def read_split(path: str) -> list[Arrays]:
+    """The training and validation samples that `fit` takes from this file."""
+    split = split_data(mno.load_data(path))
+    alpha, u, x, y = read(path)
+    return [[alpha[i], u[i], x, y[i]] for i in (split.train.numpy(), split.validation.numpy())]
 
+
+def train(setting: Setting, data: Arrays, seconds: float) -> Predictor:
+    dde.config.set_random_seed(0)
+    clock = Clock(seconds)
+    alpha, u, x, y = data
     # Scalar parameters are scaled one by one, and sampled functions as a whole.
     scales = [
         (v.mean(0), v.std(0) if v.shape[1] <= 8 else np.sqrt(v.var(0).mean())) for v in (alpha, u)
@@ -73,22 +111,45 @@ def main() -> None:
         branches = [(v - shift) / size for v, (shift, size) in zip((alpha, u), scales, strict=True)]
         return *branches, np.concatenate([z, np.sin(angles), np.cos(angles)], 1)
 
-    y -= mean
+    y = y - mean
     y /= std
     rows = inputs(alpha, u, x)
-    sizes = [[values.shape[1], *[WIDTH] * (DEPTH + 1)] for values in rows]
+    sizes = [[values.shape[1], *[setting.width] * (DEPTH + 1)] for values in rows]
     network = dde.nn.MIONetCartesianProd(*sizes, "gelu", "Glorot normal")
     model = dde.Model(Data(rows, y, inputs(alpha[:2], u[:2], x), y[:2]), network)
-    model.compile("adam", lr=LEARNING_RATE, decay=("lambda", clock.rate))
+    is_ours = setting.optimiser == "soap"
+    optimiser = TorchSoap(network.parameters(), setting.rate) if is_ours else setting.optimiser
+    model.compile(optimiser, lr=setting.rate, decay=("lambda", clock.rate))
     batch = tuple(map(min, BATCH, y.shape))
     model.train(iterations=10**9, batch_size=batch, display_every=10**9, callbacks=[clock])
+    return lambda *arguments: model.predict(inputs(*arguments)) * std + mean
 
-    errors = []
-    for path in tests:
-        *arguments, truth = read(path)
-        difference = model.predict(inputs(*arguments)) * std + mean - truth
-        errors.append(np.mean(np.linalg.norm(difference, axis=1) / np.linalg.norm(truth, axis=1)))
-    np.save(out, errors)
+
+def error(predict: Predictor, data: Arrays) -> float:
+    """The mean relative L2 error, or infinity after a run that diverged."""
+    *arguments, truth = data
+    errors = np.linalg.norm(predict(*arguments) - truth, axis=1) / np.linalg.norm(truth, axis=1)
+    return float(np.nan_to_num(errors.mean(), nan=np.inf))
+
+
+def main() -> None:
+    seconds, threads, out, path, *tests = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    torch.set_flush_denormal(True)  # as our kernels do
+    torch.optim.Adam([torch.zeros(1)])  # its slow first import is start-up, not training
+    data, held_out = read_split(path)
+    models, validation = {}, {}
+    for setting in SETTINGS:
+        models[setting] = train(setting, data, float(seconds))
+        validation[setting] = error(models[setting], held_out)
+        print(f"{setting}: {validation[setting]:.3%} on validation", file=sys.stderr)
+
+    best: dict[str, list[float]] = {}  # the test errors of each optimiser, the better one first
+    for setting in sorted(SETTINGS, key=validation.__getitem__):
+        if setting.optimiser not in best:
+            errors = best[setting.optimiser] = [error(models[setting], read(t)) for t in tests]
+            print(f"Chose {setting}:", *(f"{each:.3%}" for each in errors), file=sys.stderr)
+    np.save(out, next(iter(best.values())))
 
 
 if __name__ == "__main__":

@@ -18,12 +18,19 @@ class Timing(NamedTuple):
         return f"{self.median * 1e3:.3g} ± {self.spread:.0%}"
 
 
-def _seconds(step: Step, calls: int) -> float:
-    def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter()
+def now() -> float:
+    """Seconds. On one thread of a CPU they are processor time, which other programs barely move.
 
+    Several threads need the wall clock, and so a quiet machine.
+    """
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
+    return time.perf_counter()
+
+
+def _seconds(step: Step, calls: int) -> float:
     start = now()
     for _ in range(calls):
         step()
