@@ -29,7 +29,7 @@ def make_steps(name: str, device: str, precision: str) -> dict[str, Step]:
     torch._dynamo.reset()
     # Not fp32_precision: on torch 2.10, Inductor raises once that is set to "tf32".
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    model, data = WORKLOADS[name].model(device), WORKLOADS[name].data(device)
+    model, data = WORKLOADS[name].trained_model(device), WORKLOADS[name].data(device)
     losses, parameters = baselines.forms(model)
 
     def make(loss: Callable[..., Tensor]) -> Callable[[], Tensor]:
@@ -67,8 +67,6 @@ def cpu_table(names: list[str]) -> None:
         best = min(times, key=lambda form: times[form].median)
         rate = WORKLOADS[name].operations() / ours.median
         speed = f"{rate / 1e9:.0f}", f"{rate / peak:.0%} of {peak / 1e9:.0f}"
-        if WORKLOADS[name].activation == "relu" and not WORKLOADS[name].all_live:
-            speed = "-", "-"  # the count would include the work that the kernels leave out
         ratio = f"{times[best].median / ours.median:.1f}x"
         print_row(name, ours, times[best], best, ratio, *speed)
 

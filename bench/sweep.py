@@ -14,7 +14,7 @@ from workloads import Workload, make_step
 
 from mno_ext.ops import choice
 
-BASE = Workload(8, 8, 128, False, (16, 32, 32), 64, activation="gelu")
+BASE = Workload(8, 8, 128, False, (16, 32, 32), 64)
 CHANGES: list[dict[str, Any]] = [
     {},
     *({"width": width} for width in (1, 17, 65, 128, 256, 440, 1024)),
