@@ -1,4 +1,7 @@
-"""A trained model adapted to tasks beyond its range, beside other ways to use the same samples."""
+"""A trained model adapted to tasks beyond its range, beside other ways to use the same samples.
+
+The error on the old tasks is in parentheses.
+"""
 
 import argparse
 import warnings
@@ -10,7 +13,7 @@ from mno_ext import problems
 from mno_ext.analysis import PredictionWarning
 
 INPUTS, TEST_INPUTS = 10, 10
-USUAL_RATE = 0.008  # of a new model on so few samples
+OLD_TASKS = 20
 
 
 def main() -> None:
@@ -23,7 +26,8 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", PredictionWarning)
     options = {"steps": arguments.steps, "progress": False}
-    print_row("New tasks", "As saved", "From scratch", "At the usual rate", "Adapted", header=True)
+    old = problems.generate(arguments.family, tasks=OLD_TASKS, inputs=INPUTS, seed=arguments.seed)
+    print_row("New tasks", "As saved", "From scratch", "With forget", "Adapted", header=True)
     for tasks in arguments.tasks:
         sizes = {"tasks": tasks, "inputs": INPUTS + TEST_INPUTS, "seed": arguments.seed}
         data = problems.generate(arguments.family, **sizes, out_of_distribution=True)
@@ -34,10 +38,11 @@ def main() -> None:
         models = (
             mno.load(arguments.model),
             mno.fit(few, **options),
-            mno.fit(few, mno.load(arguments.model), learning_rate=USUAL_RATE, **options),
+            mno.fit(few, mno.load(arguments.model), forget=True, **options),
             mno.fit(few, mno.load(arguments.model), **options),
         )
-        print_row(tasks, *(f"{mno.evaluate(m, test).relative_l2['mean']:.2%}" for m in models))
+        errors = [[mno.evaluate(m, d).relative_l2["mean"] for d in (test, old)] for m in models]
+        print_row(tasks, *(f"{new:.2%} ({kept:.2%})" for new, kept in errors))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def test_every_layout_gets_a_page_with_pictures_and_a_strong_baseline(layout, tm
     for source in sources:
         assert matplotlib.image.imread(io.BytesIO(base64.b64decode(source[22:]))).std() > 0.03
     worst = divmod(int(comparison.model.samples[comparison.model.errors.argmax()]), data.y.shape[1])
-    assert f"y[{worst[0]}, {worst[1]}]" in page.partition("Worst case")[2]
+    assert f"y[{worst[0]}, {worst[1]}]" in re.split("Worst case|The worst is", page)[1]
 
 
 def test_all_zero_targets_and_an_existing_page(tmp_path):
