@@ -28,4 +28,4 @@ def public_data():
 @pytest.fixture
 def any_model_will_do(monkeypatch):
     """For tests that train a step or two, after which `mno train` would report a failure."""
-    monkeypatch.setattr("mno_ext.training.run.beats_mean", lambda *_: True)
+    monkeypatch.setattr("mno_ext.training.run.check_skill", lambda *_: True)

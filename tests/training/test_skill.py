@@ -31,3 +31,19 @@ def test_a_shape_that_all_samples_share_earns_nothing(kind, beats):
     data = mno.Dataset(alpha=alpha, x=x, y=5 * np.sin(3 * x) + own)
     small = {"ranks": (4, 4, 8), "width": 16, "depth": 2, "progress": False}
     assert fit_with_history(data, steps=150, **small)[1].beats_mean == beats
+
+
+def test_the_mean_curve_earns_nothing_at_points_of_their_own_either():
+    rng = np.random.default_rng(0)
+    x = rng.random((400, 16, 1))
+    y = 5 * np.sin(3 * x[..., 0]) + rng.random((400, 1))
+    data = mno.Dataset(alpha=rng.random((400, 1)), x=x, y=y)
+    assert not fit_with_history(data, steps=100, width=16, progress=False)[1].beats_mean
+
+
+def test_a_channel_of_noise_is_named():
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 16)
+    alpha = rng.random((200, 1))
+    data = mno.Dataset(alpha=alpha, x=x, y=np.stack([alpha * x, rng.random((200, 16))], -1))
+    with pytest.warns(FitWarning, match=r"the model's y\[1\] is no better"):
+        assert fit_with_history(data, steps=100, width=16, progress=False)[1].beats_mean

@@ -88,13 +88,14 @@ class Seen:
 
 @dataclass(frozen=True, eq=False)
 class Accuracy:
-    """How much adapting has to keep: the least validation loss of any fit, in scaled units."""
+    """The losses, in scaled units, on the datasets that the model was fitted to and has kept."""
 
-    loss: float
+    least: float  # which adapting has to hold
+    largest: float  # which bands have to cover
 
     def check(self, sizes: Sizes) -> None:
-        if not 0 < self.loss < float("inf"):
-            raise ValueError("Accuracy needs a positive loss")
+        if not 0 < self.least <= self.largest < float("inf"):
+            raise ValueError("Accuracy needs two positive losses, the least one first")
 
 
 @dataclass(frozen=True, eq=False)

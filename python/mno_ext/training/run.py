@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,26 +17,28 @@ from mno_ext.data.stream import needs_streaming
 from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
-from mno_ext.models.records import Accuracy, fingerprint
+from mno_ext.models.records import fingerprint
 from mno_ext.training import defaults, knowledge, seen, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data
 from mno_ext.training.constraints import Constraints
-from mno_ext.training.finish import finish, seconds_to_finish
+from mno_ext.training.finish import finish, record_accuracy, seconds_to_finish
+from mno_ext.training.guessed_tasks import guess_records
 from mno_ext.training.history import History
 from mno_ext.training.loop import DivergenceError, Trainer
 from mno_ext.training.loss import choose_loss
 from mno_ext.training.memory import affordable
 from mno_ext.training.objective import Objective
+from mno_ext.training.old_tasks import OldSamples, old_samples
 from mno_ext.training.options import Options
 from mno_ext.training.output_choice import Choice, choose_outputs, wanted_kinds
 from mno_ext.training.outputs import share_outputs
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
-from mno_ext.training.rehearsal import Rehearsal, old_samples
+from mno_ext.training.rehearsal import Rehearsal
 from mno_ext.training.scaling import input_readings
-from mno_ext.training.skill import FitWarning, beats_mean
+from mno_ext.training.skill import check_skill
 from mno_ext.training.soap import Soap
 from mno_ext.training.support.setting import labelled_samples, supports
 
@@ -131,12 +132,9 @@ class Run:
             trainer.run(rate, reserve, self.checkpoints, bar)
         processes.align(trainer.optimiser.parameters)
         for each, support in zip(learners, learned, strict=True):
-            each.support = support
-        if options.loss is None:
-            losses = [each.validation_loss for each in trainer.records if each.eligible]
-            losses += [self.model.accuracy.loss] if self.model.accuracy else []
-            self.model.accuracy = Accuracy(max(min(losses), sys.float_info.min))
-        model = finish(self.model, self.data, self.split, self.held, options)
+            each.support = support if trainer.rehearsal else Support(support.regions[-1:])
+        old_loss = record_accuracy(trainer, is_squared=options.loss is None)
+        model = finish(self.model, self.data, self.split, self.held, options, old_loss)
         settings = self._settings() | {
             "learning_rate": rate,
             "inputs": readings or None,
@@ -146,13 +144,7 @@ class Run:
             "threads": torch.get_num_threads(),
             "batch": asdict(trainer.train.shape),
         }
-        if not (is_useful := beats_mean(model, self.data, self.split)):
-            warnings.warn(
-                f"at step {trainer.at.step} the model is no better than the mean of the "
-                "training outputs; train for longer, and check that the inputs explain y",
-                FitWarning,
-                stacklevel=4,
-            )
+        is_useful = check_skill(model, self.data, self.split, trainer.at.step)
         return model, History(settings, self.split, trainer.records, is_useful)
 
     def _choose_outputs(self) -> Choice:
@@ -194,6 +186,8 @@ class Run:
         seed = options.seed + (processes.rank << 32)
         unlabelled, learners = [each.data for each in options.equations], knowledge.learners(model)
         new = [each for each in learners if each.scaling is None]
+        if self.origin is not None and not options.forget:
+            guess_records(model, data, split.train)
         knowledge.take_from_data(model, data, split.train, unlabelled)
         share_outputs(self.outputs.scaling, new)
         old = self._old_samples()
@@ -216,9 +210,8 @@ class Run:
         if saved:  # other threads or processors would find other bases
             named = saved["subspaces"]
         else:
-            named = processes.lead(
-                lambda: start.find_subspaces(model, data, split.train, unlabelled)
-            )
+            others = [*unlabelled, *([old.data] if old else [])]
+            named = processes.lead(lambda: start.find_subspaces(model, data, split.train, others))
             if terms and self.is_ours and isinstance(model, OperatorModel):
                 named = named | start.damp_fast_features(model)
         self.checkpoints.header["subspaces"] = named
@@ -262,7 +255,7 @@ class Run:
         held = torch.cat([self.split.validation, *([] if self.held is None else [self.held])])
         return supports(learners, self.data, labelled_samples(self.data, self.split.train, held))
 
-    def _old_samples(self) -> Dataset | None:
+    def _old_samples(self) -> OldSamples | None:
         """What an adapted model rehearses. A resumed run asks the weights that it started from."""
         model, saved = self.model, self.checkpoints.saved
         if self.origin is None or self.options.forget or (saved and "teacher" not in saved):
