@@ -93,6 +93,13 @@ KINDS = {
     "rough": lambda rng, n: {"u": rng.normal(size=(n, 600)).cumsum(1)},
     "white": lambda rng, n: {"u": rng.normal(size=(n, 256))},
     "pulses": lambda rng, n: {"u": np.exp(-(((LINE - rng.random((n, 1))) / 0.05) ** 2))},
+    "narrow pulses": lambda rng, n: {"u": np.exp(-(((LINE - rng.random((n, 1))) / 0.02) ** 2))},
+    "rain": lambda rng, n: {"u": (rng.random((n, 64)) < 0.03) * rng.exponential(5, (n, 64))},
+    "steps": lambda rng, n: {"u": (rng.random((n, 1)) < LINE) * rng.normal(size=(n, 1))},
+    "short white": lambda rng, n: {"u": rng.normal(size=(n, 64))},
+    "mostly zero": lambda rng, n: {
+        "alpha": np.c_[rng.random(n), (rng.permutation(n) < n / 8) * rng.exponential(1, n)]
+    },
     "amplitudes": lambda rng, n: {"u": 10 ** rng.uniform(-3, 2, (n, 1)) * smooth(rng, (n,))},
     "rows": lambda rng, n: {"alpha": rng.uniform(1, 2, (n, 2)), "u": smooth(rng, (n,))},
     "grouped": grouped,

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 from mno_ext.cli import main
@@ -98,3 +99,48 @@ def test_impossible_sizes_get_one_line(run, monkeypatch):
     }.items():
         (line,) = run(command, 1).err.splitlines()
         assert text in line
+
+
+def test_evaluate_drops_bad_runs(run, arrays):
+    run(TRAIN)
+    arrays["y"][3], arrays["y"][17] = np.nan, 1e20
+    np.savez("data.npz", **arrays)
+    found = run("evaluate run data.npz --bad-runs drop --json")
+    assert json.loads(found.out)["samples"] == 38 and "sample 17" in found.err
+
+
+def test_options_that_need_a_start(run):
+    assert "--forget goes with --start" in run(f"{TRAIN} --forget", 1).err
+    assert "mno convert" in run(f"{TRAIN} --set k=1", 1).err
+
+
+def test_a_solvers_table_serves_every_command(run):
+    k, x = np.repeat(np.linspace(1, 2, 30), 16), np.tile(np.linspace(0, 1, 16), 30)
+    names = [f"r{number}" for number in range(30) for _ in range(16)]
+    table = pandas.DataFrame({"run": names, "k": k, "x": x, "T": np.exp(-k * x)})
+    table.to_csv("all.csv", index=False)
+    run("convert all.csv --group run --alpha k --x x --y T --out data.npz --overwrite")
+    run(TRAIN)
+    run("train all.csv --start run --out next --steps 100 --quiet --no-report")
+
+    two = table[table["run"].isin(["r5", "r20"])]
+    for readings in (two, two.drop(columns="k"), two.assign(k=np.nan)):
+        readings.to_csv("readings.csv", index=False)
+        tasks = json.loads(run("invert next readings.csv --noise 0.01 --starts 1 --json").out)
+        found = [task["alpha"][0] for task in tasks["tasks"]]
+        assert found == pytest.approx(two["k"].unique(), abs=0.1)
+
+    table.loc[table["run"] == "r9", "k"] = np.nan
+    table.to_csv("failed.csv", index=False)
+    error = run("evaluate run failed.csv", 1).err
+    assert "run r9" in error and "--bad-runs drop" in error
+    assert json.loads(run("evaluate run failed.csv --bad-runs drop --json").out)["samples"] == 29
+    assert "--bad-runs" not in run("predict run failed.csv --out y.csv", 1).err
+
+
+def test_a_study_table_holds_no_text_of_the_user(run):
+    os.rename("data.npz", "=data.npz")
+    run(STUDY.replace("data.npz", "=data.npz"))
+    table = pandas.read_csv("run/study.csv")
+    assert set(table.pop("variable")) == {"n_alpha"}
+    assert all(kind.kind in "if" for kind in table.dtypes)

@@ -119,3 +119,27 @@ def test_dropping_gives_the_clean_result_under_the_old_numbers(tmp_path, in_memo
     assert 47 in [*split.train, *split.validation]
     with pytest.raises(ValueError, match="bad_runs must be one of"):
         mno.fit(data, bad_runs="ignore", **TINY)
+
+
+@pytest.mark.parametrize("value", [-1, 0])
+def test_a_lost_sign_in_an_output_that_spans_decades(value):
+    alpha = np.random.default_rng(0).random((100, 2))
+    arrays = {
+        "alpha": alpha,
+        "x": X,
+        "y": 10 ** (4 * alpha[:, :1]) * np.exp(-X * (1 + alpha[:, 1:])),
+    }
+    arrays["y"][5, 9] = value
+    assert bad(arrays) == [5]
+    arrays["y"][5] = arrays["y"][5, 0] * abs(X - X[9])  # it falls to zero
+    assert bad(arrays) == []
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_mark_among_values_of_its_size_unless_they_are_coarse(dtype):
+    arrays = heat(np.random.default_rng(0), 100, 1000)
+    arrays["y"] = arrays["y"].astype(dtype)
+    run = int(arrays["y"].min(1).argmin())
+    arrays["y"][run, 9] = -999
+    assert bad(arrays) == [run]
+    assert bad(arrays | {"y": arrays["y"].round(1)}) == []

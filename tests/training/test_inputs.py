@@ -24,6 +24,8 @@ def scalars(sizes, own=1.0):
 
 RNG = np.random.default_rng(1)
 BUMP = RNG.uniform(1, 2, (300, 1)) * np.exp(-(((X - 0.5) / RNG.uniform(0.08, 0.1, (300, 1))) ** 2))
+SPIKES = np.random.default_rng(2).exponential(5, (300, 32))
+SPIKES *= np.random.default_rng(3).random((300, 32)) < 0.03
 CASES = {
     "nine of unlike size": (scalars(np.logspace(-3, 5, 9)), [-9]),
     "thirty of unlike size": (scalars(np.logspace(-3, 5, 30)), [-30]),
@@ -35,6 +37,8 @@ CASES = {
     "velocity and pressure": (np.c_[0.1 * waves(1), 1e5 + 1e4 * waves(0)], [32, 32]),
     "a function and numbers": (np.c_[waves(0) + 1, scalars([1e-6, 1e4])], [32, -2]),
     "steep tails": (BUMP, [32]),
+    "narrow pulses": (np.exp(-(((X - np.linspace(0, 1, 40)[:, None]) / 0.02) ** 2)), [32]),
+    "spikes and a number": (np.c_[SPIKES, scalars([1e4])], [32, -1]),
     "quiet noise": (np.c_[waves(0), 1e-9 * RNG.normal(size=(300, 12))], [44]),
     "a flattened grid": ((waves(0)[:, :, None] * waves(1)[:, None]).reshape(300, -1), [1024]),
 }

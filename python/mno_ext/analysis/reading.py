@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mno_ext.data import Dataset
+from mno_ext.data.run_names import BadRuns, check_bad_runs
 from mno_ext.models import Surrogate
 
 Path = str | os.PathLike[str]
@@ -17,6 +18,8 @@ def read_for(
     values: Mapping[str, Any] | None = None,
     *,
     outputs: bool = False,
+    parameters: bool = True,
+    bad_runs: BadRuns | None = None,
     grids: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Dataset:
@@ -27,6 +30,8 @@ def read_for(
             gives no points, they are the model's training points.
         values: Inputs and coordinates by name, in place of those in the files.
         outputs: Whether the files' outputs are needed, as for `evaluate`.
+        parameters: Whether alpha is needed. If not, the result's alpha only tells tasks apart.
+        bad_runs: "drop" leaves out the runs with NaN or infinity, which are otherwise an error.
         grids, options: A `Grid` by axis, and the arguments of `ReadOptions`, in place of the ones
             that the training files had.
     """
@@ -40,4 +45,6 @@ def read_for(
     if not isinstance(paths, Sequence) or not all(isinstance(p, str | os.PathLike) for p in paths):
         raise TypeError(f"data must be a Dataset, or the names of files; got {type(data).__name__}")
     points = None if model.points is None else model.points.numpy()
-    return read_like(model.schema, points, paths, values or {}, grids or {}, options, outputs)
+    check_bad_runs(bad_runs or "stop")
+    given = model.schema, points, paths, values or {}, grids or {}, options
+    return read_like(*given, outputs, bad_runs, parameters)

@@ -17,6 +17,7 @@ from mno_ext.cli.outputs import (
     support_notes,
 )
 from mno_ext.data import load_data
+from mno_ext.data.screening import screened
 from mno_ext.models import self_check
 from mno_ext.problems.sampling import write_samples
 
@@ -62,7 +63,12 @@ def _report_written(path: Path, shapes: dict[str, tuple[int, ...]]) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Measure a model's error on a data file, or on a solver's files."""
     model = load_model(arguments).to(arguments.device)
-    evaluation = analysis.evaluate(model, read_data(model, arguments, outputs=True))
+    data = read_data(model, arguments, outputs=True)
+    if arguments.bad_runs == "drop":
+        data = screened(data, "drop")
+    # Samples that are given by number are not screened.
+    samples = data.counted_samples() if arguments.bad_runs != "stop" else None
+    evaluation = analysis.evaluate(model, data, samples=samples)
     if arguments.json:
         print(json.dumps(evaluation.to_dict(), indent=2, allow_nan=False))
     else:

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from mno_ext.analysis import read_for
 from mno_ext.cli.outputs import MODEL_FILE
@@ -24,8 +25,9 @@ def read_data(model: Surrogate, arguments: Namespace, outputs: bool) -> Dataset:
     values = dict(arguments.set)
     if len(values) < len(arguments.set):
         raise ValueError("--set names a quantity twice")
-    options = read_options(arguments) | {"grids": dict(arguments.grid)}
-    return read_for(model, arguments.data, values, outputs=outputs, **options)
+    options: dict[str, Any] = read_options(arguments) | {"grids": dict(arguments.grid)}
+    bad_runs = getattr(arguments, "bad_runs", None)
+    return read_for(model, arguments.data, values, outputs=outputs, bad_runs=bad_runs, **options)
 
 
 def _run(path: Path) -> None:

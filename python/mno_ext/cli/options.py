@@ -86,10 +86,6 @@ def add_code(sub: ArgumentParser) -> None:
     )
 
 
-def add_data(sub: ArgumentParser, arrays: str) -> None:
-    sub.add_argument("data", metavar="DATA", type=Path, help=f"a data file with {arrays}")
-
-
 def add_output(
     sub: ArgumentParser,
     metavar: str,
@@ -101,8 +97,8 @@ def add_output(
     sub.add_argument("--overwrite", action="store_true", help="replace earlier results")
 
 
-def add_bad_runs(sub: ArgumentParser) -> None:
-    meaning = "at runs that failed or lie wildly out; default: stop"
+def add_bad_runs(sub: ArgumentParser, default: str = "stop") -> None:
+    meaning = f"at runs that failed or lie wildly out; default: {default}"
     sub.add_argument("--bad-runs", choices=BAD_RUNS, default="stop", help=meaning)
 
 

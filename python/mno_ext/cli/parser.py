@@ -15,7 +15,6 @@ from mno_ext.cli.options import (
     add_bad_runs,
     add_code,
     add_command,
-    add_data,
     add_device,
     add_model,
     add_output,
@@ -57,8 +56,11 @@ def _prediction_file(text: str) -> Path:
     return Path(text)
 
 
-def _add_files(sub: argparse.ArgumentParser, count: str) -> None:
-    what = "a data file, a solver's files, or a table with a column for each parameter"
+def _add_files(
+    sub: argparse.ArgumentParser,
+    count: str,
+    what: str = "a data file, a solver's files, or a table with a column for each parameter",
+) -> None:
     sub.add_argument("data", metavar="DATA", nargs=count, type=Path, help=what)
     sub.add_argument(
         "--set",
@@ -116,7 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     conversion.add_commands(subparsers)
 
     sub = command(training.train)
-    add_data(sub, "alpha, u, x and y")
+    _add_files(sub, "+", "a data file with alpha, u, x and y; with --start, also a solver's files")
     add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
     budget = sub.add_mutually_exclusive_group()
     budget.add_argument("--seconds", metavar="S", type=positive, help=seconds)
@@ -158,6 +160,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_model(sub)
     _add_files(sub, "+")
     sub.add_argument("--json", action="store_true", help="print JSON, with errors as fractions")
+    add_bad_runs(sub, "stop at NaN and infinity, and warn of the others")
     add_device(sub)
 
     sub = command(commands.predict)

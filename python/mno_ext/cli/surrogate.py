@@ -4,18 +4,18 @@ import json
 import math
 import re
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from mno_ext.analysis import exporting
+from mno_ext.analysis import exporting, read_for
 from mno_ext.analysis.export_module import find_ports
 from mno_ext.analysis.inversion import posterior
 from mno_ext.cli.loading import load_model
 from mno_ext.cli.options import (
     add_command,
-    add_data,
     add_model,
     add_output,
     add_seed,
@@ -24,7 +24,7 @@ from mno_ext.cli.options import (
     probability,
 )
 from mno_ext.cli.outputs import prepare_outputs
-from mno_ext.data import load_data
+from mno_ext.cli.reading import add_grid, add_reading, read_options
 from mno_ext.data.files import save_arrays
 from mno_ext.schema import ROLES, Schema
 
@@ -40,7 +40,10 @@ def add_commands(subparsers: Any) -> None:
 
     sub = add_command(subparsers, invert)
     add_model(sub)
-    add_data(sub, "u, x and readings y")
+    what = "a data file with u, x and readings y, or files like the model's training files"
+    sub.add_argument("data", metavar="DATA", nargs="+", type=Path, help=what)
+    add_grid(sub.add_argument)
+    add_reading(sub)
     add_numbers(sub, "--noise", "the readings' standard deviation, or V,V,... or NAME=V,...", True)
     add_numbers(sub, "--low", "alpha's lower bound, likewise; by default the training range")
     add_numbers(sub, "--high", "its upper bound; write a negative list as --high=-1,-2")
@@ -99,9 +102,11 @@ def invert(arguments: Namespace) -> None:
             raise ValueError(f"--out must end in .npz, got {arguments.out}")
         prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     model = load_model(arguments)
+    options: dict[str, Any] = read_options(arguments) | {"grids": dict(arguments.grid)}
+    data = read_for(model, arguments.data, outputs=True, parameters=False, **options)
     results: list[dict[str, Any]] = []
     for found in posterior.invert_tasks(
-        *(model, load_data(arguments.data), arguments.noise),
+        *(model, data, arguments.noise),
         bounds=(arguments.low, arguments.high),
         fixed={name: value for each in arguments.set for name, value in each.items()},
         coverage=arguments.coverage,

@@ -13,7 +13,7 @@ from mno_ext import analysis, save
 from mno_ext._files import locked
 from mno_ext.analysis.bands import describe_bands
 from mno_ext.analysis.report.comparison import validate
-from mno_ext.cli.loading import load_model
+from mno_ext.cli.loading import load_model, read_data
 from mno_ext.cli.outputs import (
     CHECKPOINT_FILE,
     HISTORY_FILE,
@@ -24,6 +24,7 @@ from mno_ext.cli.outputs import (
     prepare_outputs,
     printable,
 )
+from mno_ext.cli.reading import read_options
 from mno_ext.data import Dataset, load_data
 from mno_ext.models import Surrogate
 from mno_ext.training import History, fit_with_history
@@ -51,7 +52,10 @@ def train(arguments: Namespace) -> int:
         # A folder in use is refused before the data is read, and a bad file leaves no new folder.
         if is_locked := writes and arguments.out.is_dir():
             stack.enter_context(locked(arguments.out))
-        data = load_data(arguments.data, bad_runs=arguments.bad_runs)
+        if isinstance(start, str):
+            data = load_data(arguments.data[0], bad_runs=arguments.bad_runs)
+        else:
+            data = read_data(start, arguments, outputs=True)
         if writes and not is_locked:
             stack.enter_context(locked(arguments.out))
         return _run(arguments, data, start, architecture, writes)
@@ -82,7 +86,7 @@ def _run(
             print(printable(reading))
     save_run(model, history, folder, overwrite)
     checkpoint.unlink(missing_ok=True)
-    name = arguments.data.name
+    name = arguments.data[0].name + " and others" * (len(arguments.data) > 1)
     report = None if arguments.no_report else report_run(model, data, history, folder, name)
     evaluation = validate(model, data, history.split) if report is None else report.model
     print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
@@ -104,6 +108,13 @@ def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]
     if arguments.start is None:
         if arguments.code:
             raise ValueError("--code goes with --start, whose model needs the class")
+        if arguments.forget:
+            raise ValueError("--forget goes with --start, whose model has the old tasks")
+        if arguments.data[1:] or arguments.set or arguments.grid or read_options(arguments):
+            raise ValueError(
+                "without --start, DATA is one data file, with no options for reading; "
+                "`mno convert` makes it from a solver's files"
+            )
         return arguments.model or "separable", architecture
     for name, value in (architecture | {"model": arguments.model}).items():
         if value is not None:

@@ -206,8 +206,8 @@ class Dataset:
             error.__notes__ = [  # a traceback shows these below the message
                 f"There {'is' if len(samples) == 1 else 'are'} {runs}: {names}. "
                 + "Such runs cannot be kept. " * (bad_runs == "keep")
-                + "To leave them out, pass --bad-runs drop to `mno train`, or bad_runs='drop' to "
-                "load_data or Dataset."
+                + "To leave them out, pass --bad-runs drop to `mno train` or `mno evaluate`, or "
+                "bad_runs='drop' to load_data or Dataset."
             ]
             raise error
         self.dropped = samples

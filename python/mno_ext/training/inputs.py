@@ -5,6 +5,7 @@ blown up. Numbers each have their own. The schema settles this where it can; the
 the values. A mistake costs accuracy only among columns of unlike size, so sizes decide.
 """
 
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ JUMP = 5.0
 GENTLE, CORRELATED, ALIKE = 1.3, 0.3, 0.9
 # Values around zero that are this much smaller than others are a function's noise, or rounding.
 QUIET, ZERO = 1e-3, 1e-13
+# A value is at rest within this share of its column's reach from the median. In pulses and spikes
+# that holds for these shares of each column and of all, and most reach this share of the highest.
+REST, EACH_AT_REST, ALL_AT_REST, REACHED = 1e-6, 0.3, 0.6, 1e-3
 
 
 class Piece(NamedTuple):
@@ -58,6 +62,17 @@ def explained(schema: Schema, role: str, found: list[Piece]) -> list[str]:
     return sentences
 
 
+def _sparse(rows: np.ndarray, size: np.ndarray) -> Iterator[slice]:
+    """The stretches of pulses or spikes, whose neighbours are seldom alike. `size` is the unit."""
+    offsets = abs(rows - np.median(rows, 0))
+    rests, reach = (offsets <= REST * offsets.max(0)).mean(0), offsets.max(0) * size
+    edges = np.flatnonzero(np.diff(rests > EACH_AT_REST, prepend=False, append=False))
+    for span in map(slice, edges[::2], edges[1::2]):
+        is_alike = (reach[span] > REACHED * reach[span].max()).mean() > 0.5
+        if len(rests[span]) > MAX_SCALARS and rests[span].mean() > ALL_AT_REST and is_alike:
+            yield span
+
+
 def _fields(rows: np.ndarray) -> np.ndarray:
     """For each column, the number of its function from 1, or 0 for a separate number."""
     rounding = 4 * np.finfo(rows.dtype).eps
@@ -80,6 +95,10 @@ def _fields(rows: np.ndarray) -> np.ndarray:
         if np.median(steps[start : stop - 1]) < np.log(GENTLE) or (link > ALIKE and has_crest):
             numbers[start:stop] = len(peaks)
             peaks.append(own.max())
+
+    for span in _sparse(rows[:, varying], size[varying]):
+        numbers[span] = len(peaks)
+        peaks.append(level[span].max())
 
     # A function's tails fall too steeply for all that, and end in noise around zero.
     for here, there in [*pairwise(range(len(numbers))), *pairwise(reversed(range(len(numbers))))]:

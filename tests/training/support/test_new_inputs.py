@@ -1,10 +1,14 @@
 """What is new about alpha or u is noticed, and named."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.stats import qmc
 
 import mno_ext as mno
 from mno_ext.analysis import PredictionWarning
+from mno_ext.training.support import regions
 from support_cases import KINDS, LINE, MODES, dataset, knowing, marked, smooth
 
 
@@ -139,3 +143,38 @@ def test_a_function_is_named(rng):
     model = knowing({"u": u, "schema": schema})
     assert "has values of start [K], " in warning_of(model, u=[[*MODES[9], 0.5]])
     assert "has the maximum of start [K] = " in warning_of(model, u=[[*50 * MODES[0], 0.5]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("runs", "is_log"), [(12, False), (20, True)])
+def test_a_latin_hypercube_ends_sharply(runs, is_log, seed, rng):
+    def scaled(unit):
+        return 10 ** (4 * unit) if is_log else 0.1 + 1.9 * unit
+
+    alpha = scaled(qmc.LatinHypercube(3, seed=seed).random(runs))
+    model = knowing({"alpha": alpha})
+    assert marked(model, alpha=scaled(rng.random((500, 3)))) <= 0.02
+    alpha[:, 0] = alpha[:, 0].max() * (5 if is_log else 1.5)
+    assert marked(model, alpha=alpha) == 1
+
+
+def test_numbers_that_all_but_underflow(rng, tmp_path):
+    arrays = {"alpha": 10 ** rng.uniform(-310, 0, (60, 2))}
+    mno.save(model := knowing(arrays), tmp_path / "model.safetensors")
+    assert marked(model, **arrays) == 0
+
+
+@pytest.mark.parametrize("limit", [np.nan, np.inf, 1e-9])
+def test_a_failed_measurement_leaves_the_ranges(limit, rng, monkeypatch, tmp_path):
+    def spoilt(*arguments, measure=regions.measure_input):
+        found = measure(*arguments)
+        return replace(found, cloud=replace(found.cloud, limit=limit))
+
+    monkeypatch.setattr(regions, "measure_input", spoilt)
+    arrays = KINDS["rows"](rng, 50)
+    with pytest.warns(UserWarning, match="only the ranges"):
+        mno.save(knowing(arrays), tmp_path / "model.safetensors")
+    model = mno.load(tmp_path / "model.safetensors")
+    assert marked(model, **arrays) == 0
+    assert marked(model, alpha=3 * arrays["alpha"], u=arrays["u"]) == 1
+    assert model.support.examples(5)[1].shape == (5, 48)

@@ -4,13 +4,14 @@ import os
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from mno_ext.data.conversion.catalog import Catalog
 from mno_ext.data.conversion.converter import Plan, write
@@ -33,12 +34,14 @@ from mno_ext.data.conversion.specs import (
 )
 from mno_ext.data.conversion.units import Parts, text_columns
 from mno_ext.data.conversion.values import checked_values, settable
+from mno_ext.data.conversion.views import DROPPING, FailedRun
 from mno_ext.data.dataset import Dataset
 from mno_ext.data.files import has_schema, listed, load_data, save_arrays, standard_arrays
 from mno_ext.data.formats.arrays import Array, ReadOptions
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS
 from mno_ext.data.formats.writer import write_arrays
+from mno_ext.data.run_names import BadRuns, run_names
 from mno_ext.schema import INPUTS, ROLES, Schema, find_name, is_time
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -57,27 +60,54 @@ def read_like(
     grids: Mapping[str, Grid],
     options: Mapping[str, Any],
     needs_outputs: bool,
+    bad_runs: BadRuns | None = None,
+    needs_alpha: bool = True,
 ) -> Dataset:
     """The samples in `paths`, for the model that has this schema and these training points.
 
     `values` fixes quantities by name. `grids`, and `options` of `ReadOptions`, replace those that
-    the training files had.
+    the training files had. Without `bad_runs`, no error offers that choice. Without `needs_alpha`,
+    the result's alpha only tells which samples are one task.
     """
     if len(paths) == 1 and _is_data_file(Path(paths[0]), schema, options):
         if values:
             raise ValueError(f"{paths[0]} is a data file with its own inputs, so none can be set")
-        return load_data(paths[0])
-    values, refusal = checked_values(schema, values), None
-    if schema.reading and paths:
-        try:
-            reading = _Reading(schema, points, values, grids, needs_outputs)
-            return reading.read(paths, {**schema.reading["options"], **options}, as_trained=True)
+        return load_data(paths[0], bad_runs=bad_runs or "stop")
+
+    def read(values: Mapping[str, Any], drops: bool = bad_runs == "drop") -> Dataset:
+        given, refusal = (schema, points, checked_values(schema, values), grids), None
+        if schema.reading and paths:
+            try:
+                reading = _Reading(*given, needs_outputs, drops)
+                return reading.read(paths, {**schema.reading["options"], **options}, True)
+            except _Lacking as error:
+                refusal = error
+        try:  # a table that the user wrote need not be in the solver's dialect
+            return _Reading(*given, needs_outputs, drops).read(paths, options)
         except _Lacking as error:
-            refusal = error
-    try:  # a table that the user wrote need not be in the solver's dialect
-        return _Reading(schema, points, values, grids, needs_outputs).read(paths, options)
-    except _Lacking as error:
-        raise ValueError(str(refusal or error)) from None
+            raise refusal or error from None
+
+    try:
+        try:
+            return read(values)
+        except (_Lacking, FailedRun):
+            if needs_alpha or not schema.alpha:
+                raise
+        unknown = settable(schema, "alpha")
+        data = read({str(q): q.labels[0] if q.labels else np.zeros(q.size) for q in unknown})
+        if data.u is None and data.alpha is not None:  # without inputs, a task has one sample
+            data.alpha = data.alpha + torch.arange(len(data))[:, None]
+        return data
+    except FailedRun as error:
+        message = str(error) if bad_runs else str(error).removesuffix(DROPPING)
+    with suppress(ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        data = read(values, drops=True)
+        failed = np.setdiff1d(np.arange(len(data)), data.counted_samples().numpy()).tolist()
+        if failed:
+            names = run_names(data.schema, data.sample_shape, failed)
+            message += f". There is NaN or infinity in {names}."
+    raise ValueError(message)
 
 
 def _is_data_file(path: Path, schema: Schema, options: Mapping[str, Any]) -> bool:
@@ -135,9 +165,10 @@ class _Reading:
         values: Mapping[str, np.ndarray],
         grids: Mapping[str, Grid],
         needs_outputs: bool,
+        drops: bool,
     ) -> None:
         self.schema, self.points, self.values = schema, points, values
-        self.grids, self.needs_outputs = grids, needs_outputs
+        self.grids, self.needs_outputs, self.drops = grids, needs_outputs, drops
         self.specs: list[Spec] = []
         self.coordinates: list[str] = []  # those of the model that the files give
         self.supplied: dict[str, np.ndarray] = {}
@@ -162,7 +193,7 @@ class _Reading:
             if paths and not self.specs:
                 raise _Lacking(f"the model reads none of {listed(self.arrays)} in {paths[0]}")
             names = self._row_names() if len(paths) == 1 else {}
-            request = self._completed(request)
+            request = replace(self._completed(request), bad_runs="drop" if self.drops else "stop")
             if self.supplied:
                 save_arrays(self.supplied, supplied := Path(folder, _SUPPLIED))
                 catalog.add(supplied, ReadOptions())

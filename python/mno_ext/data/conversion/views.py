@@ -16,6 +16,13 @@ LABEL = "label"  # the axis of a column of labels, once each has its indicator
 Window = Mapping[str, slice]  # part of some axes, and all of the others
 
 
+DROPPING = "; --bad-runs drop leaves out the whole run"
+
+
+class FailedRun(ValueError):
+    """A run has NaN or infinity. The message ends with `DROPPING`."""
+
+
 @dataclass(frozen=True)
 class View:
     """`names` and `ranges` have an entry for each axis of the array; None marks a picked entry."""
@@ -107,8 +114,8 @@ class View:
         ]
         infinite = np.isinf(np.broadcast_to(values, bad.shape)[place])
         problem = "infinite" if infinite else f"missing; {remedy}"
-        dropping = "; --bad-runs drop leaves out the whole run" * may_drop
-        raise ValueError(f"{self}{index} is {problem}{dropping}")
+        message = f"{self}{index} is {problem}"
+        raise FailedRun(message + DROPPING) if may_drop else ValueError(message)
 
 
 def view_of(

@@ -113,6 +113,8 @@ def screen(data: Dataset) -> Screening:
             if len(samples) > checks.FEWEST_RUNS:
                 known = known if known.count == len(samples) else context()
                 remove((each, check(each, known)) for each in outputs())
+        if len(samples):
+            remove((each, checks.lost_signs(each)) for each in outputs())
     return Screening(data, findings)
 
 
@@ -125,7 +127,7 @@ def screened(data: Dataset, bad_runs: BadRuns) -> Dataset:
     if any("missing" in finding.reason for finding in found.findings.values()):
         remedy += " `mno convert --missing VALUE` leaves out only the points with that value."
     if len(found.samples) == len(data.counted_samples()):
-        raise ValueError(f"{found}\nNo run would be left to train on. {remedy}")
+        raise ValueError(f"{found}\nNo run would be left. {remedy}")
     if bad_runs == "stop":
         dropping = "Mend them, or leave them out with --bad-runs drop (bad_runs='drop' in Python)."
         raise ValueError(f"{found}\n{dropping} {remedy}")

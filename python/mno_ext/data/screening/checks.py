@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mno_ext.data.screening.context import LEVELS, NEIGHBOURS, Context
-from mno_ext.data.screening.summaries import NINES, Summary
+from mno_ext.data.screening.summaries import ALL_NINES, Summary
 
 # With fewer sound runs than this, nothing is known of how they vary.
 FEWEST_RUNS = 6
@@ -25,6 +25,10 @@ ROUNDED = math.log(1e7)
 WILD, ABSURD = math.log(100), math.log(1e11)
 # With this many steps of rounding in a run's range, two equal values are no chance.
 FINE_STEPS = 1e4
+# A usual mark among other values is one, if they would hit it with less than this chance.
+EXACT_CHANCE = 1e-3
+# In at most this share of the runs, 0 or -1 can be a mark in an output that spans this ratio.
+RARE, DECADES = 0.05, 100.0
 
 
 class Suspects(NamedTuple):
@@ -40,17 +44,53 @@ def fill_values(quantity: Summary) -> Iterator[Suspects]:
     """Values such as -9999 and 1e20, unless the quantity itself comes near them."""
     fill, reason = quantity.fill, "is {}, a usual mark for a missing value"
     low, high = np.fmin.reduce(quantity.low), np.fmax.reduce(quantity.high)
-    size, nines = max(-low, high), np.array([*NINES, *np.array(NINES, np.float32)])
+    size = max(-low, high)
     is_far = (abs(fill) > np.where(abs(fill) > 1e19, 1e6, 5) * size) & (size > 0)
     is_below = fill < low - (high - low) / 4 * (low < 0)
     if not quantity.is_scalar:  # or far below the rest of its own run
         is_below |= fill < quantity.low - (quantity.high - quantity.low)
-    yield Suspects(is_far | (np.isin(fill, nines) & is_below), reason, fill)
+    yield Suspects(is_far | (np.isin(fill, ALL_NINES) & is_below), reason, fill)
     # Among larger values, one of these is chance, but several in a run are not.
-    hits = np.isin(quantity.probe, nines)
+    hits = np.isin(quantity.probe, ALL_NINES)
     if hits.any() and (quantity.probe[~hits] % 1 > 0).mean() > 0.5:
         first = quantity.probe[np.arange(len(hits)), hits.argmax(1)]
         yield Suspects(hits.sum(1) >= 5, reason, first)
+    # Nor is one, where the other values have so many digits that none would hit it exactly.
+    if 0 < (odd := np.isfinite(quantity.nines)).mean() <= MINORITY:
+        others = quantity.probe[~hits & (abs(quantity.probe) > -np.nanmax(quantity.nines) / 10)]
+        if quantity.count.sum() * _resolution(others) < EXACT_CHANCE * (high - low):
+            yield Suspects(odd, reason, quantity.nines)
+
+
+def _resolution(values: np.ndarray) -> float:
+    """The decimal or binary step to which most values are rounded; infinite if they repeat."""
+    values = values[:1024]
+    if len(np.unique(values)) < max(FEWEST_RUNS, len(values) / 4):
+        return math.inf
+    steps = np.r_[10.0 ** -np.arange(10), 0.5 ** np.arange(30)][:, None]
+    rounded = (values / steps).round() * steps
+    is_single = np.array_equal(values, values.astype(np.float32))
+    misses = abs(rounded - values) > (6e-8 if is_single else 1e-15) * abs(values)
+    return steps[misses.mean(1) < 0.5].max(initial=1e-9)
+
+
+def lost_signs(quantity: Summary) -> Iterator[Suspects]:
+    """-1, or a lone 0, in a few runs of an output that is otherwise positive and spans decades."""
+    low, probe = quantity.low, quantity.probe
+    odd = low <= 0
+    if not 0 < odd.sum() <= max(1, RARE * len(low)) or (~odd).sum() < FEWEST_RUNS:
+        return
+    if quantity.high.max() < DECADES * low[~odd].min():
+        return
+    least = np.fmin.reduce(probe, 1)
+    has_dips = (low < least / 2)[~odd].mean() > RARE  # which may reach zero between the probes
+    for value, run in zip(low[odd], probe[odd], strict=True):
+        rest = np.unique(run[np.isfinite(run) & (run != value)])
+        # An honest zero is approached by the other values, or has more zeros beside it.
+        is_lone = len(rest) > 4 and rest[4] < 2 * rest[0] and (run == 0).sum() < 2 and not has_dips
+        if (rest <= 0).any() or not (value == -1 or (value == 0 and is_lone)):
+            return
+    yield Suspects(odd, "is {}, like a mark for a missing value: all else is positive", low)
 
 
 def outlying_inputs(quantity: Summary, outputs: list[Summary]) -> Iterator[Suspects]:

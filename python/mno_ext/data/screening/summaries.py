@@ -19,6 +19,7 @@ PROBES, PROBE_VALUES = 64, 1 << 23
 # What programs write for "no value": nines, the ends of integer and float types, and the
 # defaults of netCDF, CMIP, GrADS and others.
 NINES = (-999, -999.9, -999.25, -999.99, -9999, -9999.9, -9999.99, -99999, -999999, -9999999)
+ALL_NINES = np.array([*NINES, *np.array(NINES, np.float32)])
 _OTHERS = (9999, 99999, 999999, -32768, -32767, 32767, 65535, -9.99e8, -(2**31), 2**31 - 1)
 _HUGE = (1e20, 1e30, 1e34, 1e35, 1e36, 9.96921e36, 9.97e36, 1e37, 1e38, 3.4028235e38)
 _FILLS = np.array([*NINES, *_OTHERS, *_HUGE, *np.negative(_HUGE)])
@@ -38,9 +39,11 @@ class Summary:
     # (n, P): values at the same places of each run, in order and up to its last. A run with few
     # points has NaN for the rest.
     probe: np.ndarray
+    nines: np.ndarray  # one of NINES anywhere in the run, or NaN
+    count: np.ndarray  # of the run's values, with any padding
 
     def __getitem__(self, runs: np.ndarray) -> "Summary":
-        arrays = (self.low, self.high, self.fill, self.probe)
+        arrays = (self.low, self.high, self.fill, self.probe, self.nines, self.count)
         return Summary(self.role, self.title, self.columns, *(each[runs] for each in arrays))
 
     @property
@@ -111,11 +114,15 @@ def _reduce(chunk: Samples, role: str, columns: slice, probes: int) -> tuple[np.
         values = np.where(mask, values, probe[:, :1])
         probe[:, :-1][np.diff(own.clip(0)) == 0] = np.nan
     low, high = values.min(1).astype(float), values.max(1).astype(float)
+    nines = np.full(len(low), np.nan)
+    if (deep := low <= max(NINES)).any():
+        hits = np.isin(values[deep], ALL_NINES)
+        nines[deep] = np.where(hits.any(1), values[deep, hits.argmax(1)], np.nan)
     fill = np.where(np.isin(low, _FILLS), low, np.where(np.isin(high, _FILLS), high, np.nan))
     if (filled := np.isfinite(fill)).any():
         rest = np.where(values[filled] == fill[filled, None], np.nan, values[filled])
         low[filled], high[filled] = np.fmin.reduce(rest, 1), np.fmax.reduce(rest, 1)
-    return low, high, fill, probe.astype(float)
+    return low, high, fill, probe.astype(float), nines, np.full(len(low), values.shape[1])
 
 
 @functools.lru_cache(8)

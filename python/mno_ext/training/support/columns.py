@@ -11,7 +11,13 @@ from scipy.special import expit
 from mno_ext.data.split import ENOUGH
 from mno_ext.models import choose_knees
 from mno_ext.models.support.ranges import ROUNDING
-from mno_ext.training.support.tails import chance_of_tails, evidence, independent, upper_limit
+from mno_ext.training.support.tails import (
+    chance_of_tails,
+    even_limit,
+    evidence,
+    independent,
+    upper_limit,
+)
 
 # This share of the range is always supported beyond it.
 LEAST_MARGIN = 0.05
@@ -28,6 +34,10 @@ SWEEP_LEVELS = range(3, 6)
 GAP_RATIO, NEIGHBOURS = 3.5, 4
 # A gap spans this share of the range at least.
 LEAST_GAP = 0.1
+# One value that makes up this share of a column is no part of its tails.
+ATOM = 0.4
+# The commonest level of a design has at most this many times the runs of the rarest.
+UNEQUAL = 3
 
 
 class Column(NamedTuple):
@@ -62,7 +72,7 @@ def chance_of_log(values: np.ndarray) -> float:
 
 
 def _log_knee(values: np.ndarray) -> float:
-    return 1e-9 * abs(values).min()
+    return max(1e-9 * abs(values).min(), 1e-100 * abs(values).max(), np.finfo(float).tiny)
 
 
 def choose_knee(values: np.ndarray) -> float:
@@ -72,8 +82,17 @@ def choose_knee(values: np.ndarray) -> float:
     return _log_knee(values) if chance_of_log(values) > 0.5 else 0.0
 
 
+def _commonest(values: np.ndarray) -> int:
+    return int(np.unique(values, return_counts=True)[1].max())
+
+
 def physical_limit(values: np.ndarray, knee: float, risk: float, prior: float) -> float:
     """`upper_limit` on the knee's scale, and also on the other one while that is plausible."""
+    if (distinct := np.unique(values)).size > 1 and _commonest(values) > ATOM * len(values):
+        values = distinct  # many equal values, such as zeros, say nothing of how the others end
+    for own in (0.0, _log_knee(values))[: 2 - (values.min() <= 0 <= values.max())]:
+        if (limit := even_limit(warped(values, own))) is not None:
+            return unwarped(limit, own)
     chance, scales = chance_of_log(values), [(knee, 1.0)]
     if chance:
         scales.append((0.0, 1 - chance) if knee else (_log_knee(values), chance))
@@ -111,7 +130,10 @@ def measure_column(
         cuts = _cuts(np.unique(values), risk)
     else:
         cuts = [levels[at][-1] for at in regular_gaps(centres) if len(levels) not in SWEEP_LEVELS]
-    parts = [ends(*each, not levels) for each in pairwise([-np.inf, *cuts, np.inf])]
+    # Levels that are met very unequally often were drawn, as counts are, and others may follow.
+    counts = [len(level) for level in levels]
+    is_random = not levels or (len(levels) > 2 and max(counts) > UNEQUAL * min(counts))
+    parts = [ends(*each, is_random) for each in pairwise([-np.inf, *cuts, np.inf])]
     gaps = []
     for one, other in pairwise(parts):  # a gap is too empty for tails to reach its middle
         quarter = np.diff(warped(np.array([one[2], other[1]]), knee))[0] / 4

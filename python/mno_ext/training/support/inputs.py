@@ -12,7 +12,7 @@ from mno_ext.models.support.features import Features
 from mno_ext.models.support.inputs import Input
 from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges
 from mno_ext.schema import Schema
-from mno_ext.training.inputs import MAX_SCALARS, Piece, pieces
+from mno_ext.training.inputs import JUMP, MAX_SCALARS, Piece, pieces
 from mno_ext.training.support.clouds import fit_cloud
 from mno_ext.training.support.columns import (
     choose_knee,
@@ -25,6 +25,8 @@ from mno_ext.training.support.tails import independent
 
 # More separate numbers than this are taken for rough functions.
 MAX_NUMBERS = 200
+# So are more columns of u than this, if they are of like size.
+MAX_ALIKE = 32
 # The variance of all of a function's features together; a number has 1.
 FUNCTION_VARIANCE = 4.0
 # A function is divided by its RMS if the first and the last decile of that differ by this factor.
@@ -44,7 +46,10 @@ BOLDER = 2.5
 
 
 def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
-    found = pieces(schema, role, rows)
+    found = [
+        Piece(span, is_field or (role == "u" and _is_noise(schema, span, rows[:, span])))
+        for span, is_field in pieces(schema, role, rows)
+    ]
     numbers = sum(span.stop - span.start for span, is_field in found if not is_field)
     if numbers <= MAX_NUMBERS and sum(piece.is_field for piece in found) <= MAX_NUMBERS:
         return found
@@ -52,6 +57,16 @@ def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
         Piece(span, bool(each.is_field) or (each.size > MAX_SCALARS and not each.labels))
         for each, span in schema.spans(role)
     ]
+
+
+def _is_noise(schema: Schema, span: slice, rows: Tensor) -> bool:
+    """Many columns of like size, of which the schema does not say that they are numbers."""
+    is_open = any(
+        each.is_field is None and own.start <= span.start < own.stop
+        for each, own in schema.spans("u")
+    )
+    widths = rows.amax(0) - rows.amin(0)
+    return is_open and len(widths) > MAX_ALIKE and bool(widths.max() < JUMP * widths.min())
 
 
 def number_columns(parts: list[Piece]) -> list[int]:

@@ -1,6 +1,8 @@
 """Measure the support that a dataset gives, from a bounded part of it."""
 
+import warnings
 from collections.abc import Collection
+from dataclasses import fields, is_dataclass
 
 import numpy as np
 import torch
@@ -12,7 +14,15 @@ from mno_ext.data.subsets import bounded_part, inputs_only
 from mno_ext.models.support.cloud import Cloud
 from mno_ext.models.support.domain import Domain
 from mno_ext.models.support.inputs import Input
-from mno_ext.models.support.record import KEPT_POINTS, KEPT_SAMPLES, Kept, Region, Support
+from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges
+from mno_ext.models.support.record import (
+    KEPT_POINTS,
+    KEPT_SAMPLES,
+    RANGE_SHARE,
+    Kept,
+    Region,
+    Support,
+)
 from mno_ext.schema import INPUTS
 from mno_ext.training.structure import coordinate_knees
 from mno_ext.training.support.clouds import fit_cloud, including
@@ -22,12 +32,54 @@ from mno_ext.training.support.inputs import find_pieces, measure_input, number_c
 # What is read of each array: at most so many rows and values, but at least so many rows.
 READ_ROWS, READ_VALUES, FEWEST_ROWS = 1536, 1 << 21, 32
 READ_SETS, READ_POINTS = 256, 1 << 17
+# A record that marks more than this share of its own samples has failed.
+MOST_MARKED = 0.02
 
 
 def measure_support(
     data: Dataset, samples: Tensor, periodic: Collection[int] = (), earlier: Support | None = None
 ) -> Support:
     """The support of these samples alone. `earlier` only tells which columns end sharply."""
+    try:
+        with np.errstate(all="ignore"):
+            region = _region(data, samples, periodic, earlier)
+    except (ArithmeticError, ValueError, torch.linalg.LinAlgError) as error:
+        message = f"only the ranges of the training data will judge predictions: {error}"
+        warnings.warn(message, stacklevel=2)
+        region = _plain_region(data, samples)
+    return Support((region,))
+
+
+def _is_finite(record: object) -> bool:
+    if is_dataclass(record):
+        return all(_is_finite(getattr(record, each.name)) for each in fields(record))
+    return not isinstance(record, Tensor | float) or bool(np.isfinite(np.asarray(record)).all())
+
+
+def _plain_region(data: Dataset, samples: Tensor) -> Region:
+    """Each column's range and a margin, which no values can make fail."""
+    view, ranges = inputs_only(data), {}
+    view.x, view.mask = data.x, data.mask
+    for role, share in RANGE_SHARE.items():
+        if getattr(data, role) is not None:
+            ends = torch.cat(
+                [torch.stack(c.columns(role).aminmax(dim=0)) for c in view.chunks(samples)]
+            )
+            low, high = ends.double().aminmax(dim=0)
+            margin = share * high - share * low + ROUNDING * high.abs()
+            ends = torch.stack([low - margin, low, high, high + margin], 1)
+            ranges[role] = Ranges(ends.clamp(-UNBOUNDED, UNBOUNDED), low.new_zeros(0, 5))
+    alpha, u = (Input(ranges[role]) if role in ranges else None for role in INPUTS)
+    some = np.random.default_rng(0).permutation(samples.numpy())[:FEWEST_ROWS]
+    rows = torch.cat([_read(data, role, some) for role in INPUTS if role in ranges], 1)
+    points = view.take(samples[:1]).columns("x").double()
+    kept = Kept.of(rows, data.alpha_dim or 0, points[:: 1 + len(points) // KEPT_POINTS])
+    return Region(Domain(ranges["x"]), alpha, u, None, kept, len(samples))
+
+
+def _region(
+    data: Dataset, samples: Tensor, periodic: Collection[int], earlier: Support | None
+) -> Region:
     rng = np.random.default_rng(0)
     order = rng.permutation(samples.numpy())
     ids = {"alpha": data.task_ids().numpy(), "u": data.input_ids().numpy()}
@@ -45,7 +97,14 @@ def measure_support(
     pairs = _measure_pairs(inputs, rows, {role: ids[role][some] for role in inputs})
     first = torch.cat([each[:KEPT_SAMPLES] for each in rows.values()], 1)
     kept = Kept.of(first, data.alpha_dim or 0, points)
-    return Support((Region(domain, inputs.get("alpha"), inputs.get("u"), pairs, kept, len(order)),))
+    region = Region(domain, inputs.get("alpha"), inputs.get("u"), pairs, kept, len(order))
+    region.check({"alpha": data.alpha_dim, "u": data.u_dim, "x": data.x_dim})
+    if not _is_finite(region):  # no model file could hold it
+        raise ValueError("its support is not finite")
+    found = region.judge_inputs(*kept.split(first), data.schema)
+    if any(each.rows.double().mean() > MOST_MARKED for each in found):
+        raise ValueError("its support leaves out training samples")
+    return region
 
 
 def _repeats(ids: np.ndarray) -> np.ndarray:

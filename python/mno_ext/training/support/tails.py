@@ -12,6 +12,8 @@ ENOUGH_FOR_TAILS = 24
 CAUTION = 3.0
 # Values depend on their group if chance would make the groups differ this much so rarely.
 DEPENDENT = 1e-3
+# Fewer random values than this often lie evenly.
+FEWEST_EVEN = 10
 
 
 def evidence(values: np.ndarray) -> tuple[float, float]:
@@ -58,6 +60,16 @@ def upper_limit(values: np.ndarray, risk: float, prior: float = 0.5) -> float:
         if n >= ENOUGH_FOR_TAILS and tails > 0.5:
             limit = max(limit, exponential_limit(values, risk / tails))
     return low + width * limit
+
+
+def even_limit(values: np.ndarray) -> float | None:
+    """The end of values that fill their range too evenly for chance, as a Latin hypercube does."""
+    n, ordered = len(values), np.sort(values)
+    if n < FEWEST_EVEN or not (width := np.ptp(values)):
+        return None
+    steps, slack = width / np.linspace(n - 2, n, 33), math.sqrt(n / FEWEST_EVEN)
+    strays = np.ptp(ordered - steps[:, None] * np.arange(n), axis=1) / steps
+    return ordered[-1] + (1 + slack) * steps[0] if strays.min() <= slack else None
 
 
 def independent(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
