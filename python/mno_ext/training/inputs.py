@@ -23,9 +23,9 @@ JUMP = 5.0
 GENTLE, CORRELATED, ALIKE = 1.3, 0.3, 0.9
 # Values around zero that are this much smaller than others are a function's noise, or rounding.
 QUIET, ZERO = 1e-3, 1e-13
-# A value is at rest within this share of its column's reach from the median. In pulses and spikes
-# that holds for these shares of each column and of all, and most reach this share of the highest.
-REST, EACH_AT_REST, ALL_AT_REST, REACHED = 1e-6, 0.3, 0.6, 1e-3
+# A value is at rest within this share of its column's reach from its base. In pulses and spikes
+# these shares of the values are quiet in each column, and at rest in all.
+REST, EACH_QUIET, ALL_AT_REST = 1e-6, 0.3, 0.6
 
 
 class Piece(NamedTuple):
@@ -62,13 +62,13 @@ def explained(schema: Schema, role: str, found: list[Piece]) -> list[str]:
     return sentences
 
 
-def _sparse(rows: np.ndarray, size: np.ndarray) -> Iterator[slice]:
+def _sparse(offsets: np.ndarray, size: np.ndarray) -> Iterator[slice]:
     """The stretches of pulses or spikes, whose neighbours are seldom alike. `size` is the unit."""
-    offsets = abs(rows - np.median(rows, 0))
-    rests, reach = (offsets <= REST * offsets.max(0)).mean(0), offsets.max(0) * size
-    edges = np.flatnonzero(np.diff(rests > EACH_AT_REST, prepend=False, append=False))
+    rests, quiet = ((offsets <= share * offsets.max(0)).mean(0) for share in (REST, QUIET))
+    reach = offsets.max(0) * size
+    edges = np.flatnonzero(np.diff(quiet > EACH_QUIET, prepend=False, append=False))
     for span in map(slice, edges[::2], edges[1::2]):
-        is_alike = (reach[span] > REACHED * reach[span].max()).mean() > 0.5
+        is_alike = (reach[span] > QUIET * reach[span].max()).mean() > 0.5
         if len(rests[span]) > MAX_SCALARS and rests[span].mean() > ALL_AT_REST and is_alike:
             yield span
 
@@ -96,9 +96,10 @@ def _fields(rows: np.ndarray) -> np.ndarray:
             numbers[start:stop] = len(peaks)
             peaks.append(own.max())
 
-    for span in _sparse(rows[:, varying], size[varying]):
-        numbers[span] = len(peaks)
-        peaks.append(level[span].max())
+    for base in (np.median(rows, 0), 0):
+        for span in _sparse(abs(rows - base)[:, varying], size[varying]):
+            numbers[span] = len(peaks)
+            peaks.append(level[span].max())
 
     # A function's tails fall too steeply for all that, and end in noise around zero.
     for here, there in [*pairwise(range(len(numbers))), *pairwise(reversed(range(len(numbers))))]:

@@ -86,13 +86,20 @@ def _commonest(values: np.ndarray) -> int:
     return int(np.unique(values, return_counts=True)[1].max())
 
 
+def even_end(values: np.ndarray) -> float | None:
+    """`even_limit` of the values, or else of their logarithms."""
+    for knee in [0.0] if values.min() <= 0 <= values.max() else [0.0, _log_knee(values)]:
+        if (limit := even_limit(warped(values, knee))) is not None:
+            return unwarped(limit, knee)
+    return None
+
+
 def physical_limit(values: np.ndarray, knee: float, risk: float, prior: float) -> float:
     """`upper_limit` on the knee's scale, and also on the other one while that is plausible."""
     if (distinct := np.unique(values)).size > 1 and _commonest(values) > ATOM * len(values):
         values = distinct  # many equal values, such as zeros, say nothing of how the others end
-    for own in (0.0, _log_knee(values))[: 2 - (values.min() <= 0 <= values.max())]:
-        if (limit := even_limit(warped(values, own))) is not None:
-            return unwarped(limit, own)
+    if not prior and (limit := even_end(values)) is not None:
+        return limit
     chance, scales = chance_of_log(values), [(knee, 1.0)]
     if chance:
         scales.append((0.0, 1 - chance) if knee else (_log_knee(values), chance))

@@ -16,6 +16,7 @@ from mno_ext.training.inputs import JUMP, MAX_SCALARS, Piece, pieces
 from mno_ext.training.support.clouds import fit_cloud
 from mno_ext.training.support.columns import (
     choose_knee,
+    even_end,
     is_constant,
     measure_column,
     physical_limit,
@@ -80,12 +81,17 @@ def measure_input(
     columns, spans = number_columns(parts), [span for span, is_field in parts if is_field]
     risk = RISK / max(FEWEST_ENDS, 2 * len(columns) + 3 * len(spans))
     bounded_before = _bounded_columns(earlier)
+    # One column among many may be even by chance, but a design fills most of them evenly.
+    varied = [at for at in columns if len(rows[:, at].unique()) > len(rows) / 2]
+    even = [at for at in varied if even_end(rows[:, at].numpy()) is not None]
+    designed = even if len(even) > len(varied) / 2 else []
     numbers, ends, gaps, levels, bounded = [], [], [], [], []
     for index, column in enumerate(columns):
         physical = rows[:, column].numpy()
         knee = choose_knee(physical)
         values = warped(physical, knee)
         odds = (BOLDER * risk, PRIOR_IF_BOUNDED) if column in bounded_before else (risk, PRIOR)
+        odds = (risk, 0.0) if column in designed else odds
         found = measure_column(physical, knee, groups, *odds)
         shift, gain = _standard(values)
         numbers.append([column, knee, shift, gain, *(np.sort(values)[[0, -1]] - shift) * gain])
