@@ -12,10 +12,11 @@ from mno_ext.models.support.features import Features
 from mno_ext.models.support.inputs import Input
 from mno_ext.models.support.ranges import ROUNDING, UNBOUNDED, Ranges
 from mno_ext.schema import Schema
-from mno_ext.training.inputs import MAX_SCALARS, Piece, pieces
+from mno_ext.training.inputs import JUMP, MAX_SCALARS, Piece, pieces
 from mno_ext.training.support.clouds import fit_cloud
 from mno_ext.training.support.columns import (
     choose_knee,
+    even_end,
     is_constant,
     measure_column,
     physical_limit,
@@ -25,6 +26,8 @@ from mno_ext.training.support.tails import independent
 
 # More separate numbers than this are taken for rough functions.
 MAX_NUMBERS = 200
+# So are more columns of u than this, if they are of like size.
+MAX_ALIKE = 32
 # The variance of all of a function's features together; a number has 1.
 FUNCTION_VARIANCE = 4.0
 # A function is divided by its RMS if the first and the last decile of that differ by this factor.
@@ -44,7 +47,10 @@ BOLDER = 2.5
 
 
 def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
-    found = pieces(schema, role, rows)
+    found = [
+        Piece(span, is_field or (role == "u" and _is_noise(schema, span, rows[:, span])))
+        for span, is_field in pieces(schema, role, rows)
+    ]
     numbers = sum(span.stop - span.start for span, is_field in found if not is_field)
     if numbers <= MAX_NUMBERS and sum(piece.is_field for piece in found) <= MAX_NUMBERS:
         return found
@@ -52,6 +58,16 @@ def find_pieces(schema: Schema, role: str, rows: Tensor) -> list[Piece]:
         Piece(span, bool(each.is_field) or (each.size > MAX_SCALARS and not each.labels))
         for each, span in schema.spans(role)
     ]
+
+
+def _is_noise(schema: Schema, span: slice, rows: Tensor) -> bool:
+    """Many columns of like size, of which the schema does not say that they are numbers."""
+    is_open = any(
+        each.is_field is None and own.start <= span.start < own.stop
+        for each, own in schema.spans("u")
+    )
+    widths = rows.amax(0) - rows.amin(0)
+    return is_open and len(widths) > MAX_ALIKE and bool(widths.max() < JUMP * widths.min())
 
 
 def number_columns(parts: list[Piece]) -> list[int]:
@@ -65,12 +81,17 @@ def measure_input(
     columns, spans = number_columns(parts), [span for span, is_field in parts if is_field]
     risk = RISK / max(FEWEST_ENDS, 2 * len(columns) + 3 * len(spans))
     bounded_before = _bounded_columns(earlier)
+    # One column among many may be even by chance, but a design fills most of them evenly.
+    varied = [at for at in columns if len(rows[:, at].unique()) > len(rows) / 2]
+    even = [at for at in varied if even_end(rows[:, at].numpy()) is not None]
+    designed = even if len(even) > len(varied) / 2 else []
     numbers, ends, gaps, levels, bounded = [], [], [], [], []
     for index, column in enumerate(columns):
         physical = rows[:, column].numpy()
         knee = choose_knee(physical)
         values = warped(physical, knee)
         odds = (BOLDER * risk, PRIOR_IF_BOUNDED) if column in bounded_before else (risk, PRIOR)
+        odds = (risk, 0.0) if column in designed else odds
         found = measure_column(physical, knee, groups, *odds)
         shift, gain = _standard(values)
         numbers.append([column, knee, shift, gain, *(np.sort(values)[[0, -1]] - shift) * gain])
