@@ -197,3 +197,11 @@ def test_a_held_out_value_of_the_other_sign_rules_out_a_logarithm():
     arrays["y"][history.split.validation[0], 0] *= -1
     scaling = mno.fit(mno.Dataset(**arrays), steps=1, **TINY).scaling
     assert scaling.output_kinds() == ["amplitude"] and not scaling.y.sign.any()
+
+
+def test_sparse_inputs_that_may_give_nothing_are_not_learned_as_logarithms():
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 64)
+    u = (rng.random((200, 64)) < 0.03) * rng.exponential(5, (200, 64))
+    data = mno.Dataset(u=u, x=x, y=u @ np.exp(-5 * abs(x[:, None] - x)))
+    model = mno.fit(data, steps=2, progress=False, bad_runs="keep")
+    assert model.scaling.output_kinds() == ["linear"]

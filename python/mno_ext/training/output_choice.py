@@ -147,7 +147,9 @@ def _candidates(scales: Scales, wanted: list[str], may_log: bool) -> tuple[list[
         values = warped[..., index]
         if given != "auto":
             continue
-        if kinds[index] == "amplitude":
+        if scales.data.u is not None and (scales.examples.sizes[:, index] == 0).any():
+            kinds[index] = "linear"  # u can switch y off, and then sizes span decades by chance
+        elif kinds[index] == "amplitude":
             sizes = values.square().nanmean(1).sqrt()
             if sizes[sizes > 0].log().std() > EXPLAINED:
                 rivals[index] = "linear"
