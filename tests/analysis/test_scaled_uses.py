@@ -186,3 +186,14 @@ def test_the_variation_of_a_scalar_output_is_that_between_samples():
     data = mno.Dataset(alpha=alpha, x=[0.0], y=300 + alpha[:, None])
     found = mno.evaluate(mno.fit(data, steps=20, **TINY), data)
     assert found.of_variation == [pytest.approx(found.rmse / alpha.std())]
+
+
+def test_the_summary_starts_with_the_worst_channel(mno_shell):
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 16)
+    alpha = rng.uniform(1, 2, (100, 1))
+    y = np.stack([1000 * alpha * x, rng.normal(size=(100, 16))], -1)
+    np.savez("data.npz", alpha=alpha[:80], x=x, y=y[:80])
+    np.savez("new.npz", alpha=alpha[80:], x=x, y=y[80:])
+    mno.save(mno.fit(mno.load_data("data.npz"), steps=40, progress=False), "model.safetensors")
+    first = mno_shell("evaluate model.safetensors new.npz").splitlines()[0]
+    assert first.startswith("The worst channel is y[1]: its RMSE is 10")

@@ -7,6 +7,7 @@ import torch
 
 import mno_ext as mno
 from mno_ext.models import MODELS, ConvBranch
+from mno_ext.problems import FAMILIES, generate
 from mno_ext.training.defaults import new_model
 from mno_ext.training.structure import affine_rank
 
@@ -80,3 +81,44 @@ def test_a_hundred_sharp_fields_beat_the_nearest_neighbour_by_a_third():
     baseline = ((nearest - new.y).norm(dim=1) / new.y.norm(dim=1)).mean()
     model = mno.fit(train, steps=150, progress=False)
     assert mno.evaluate(model, new).relative_l2["mean"] < 2 / 3 * baseline
+
+
+@pytest.mark.parametrize(
+    "field", [lambda a, x: torch.exp(-a * x), lambda a, x: torch.sin(4 * a * x) + 3 * x]
+)
+def test_slopes_hold_at_the_ends_of_the_domain(field):
+    alpha, x = torch.linspace(1, 2, 200).double()[:, None], torch.linspace(0, 1, 32).double()
+    model = mno.fit(mno.Dataset(alpha=alpha, x=x, y=field(alpha, x)), steps=300, progress=False)
+    truth = (field(alpha, x + 1e-6) - field(alpha, x - 1e-6)) / 2e-6
+    error = model.derivative(alpha, None, x[:, None], (1,)) - truth
+    assert error.square().mean(0).sqrt().max() < 0.04 * truth.square().mean().sqrt()
+
+
+def slowest(data, **given):
+    model = new_model("separable", data, torch.arange(len(data)), given)
+    alone = model.frequencies[model.frequencies.count_nonzero(1) == 1]
+    return alone.where(alone > 0, torch.inf).amin(0).tolist()
+
+
+def test_only_smooth_outputs_get_slower_features_and_no_periodic_axis_does():
+    torch.manual_seed(0)
+    alpha, x = 1 + torch.rand(20, 1), torch.rand(20, 900, 2)
+    y, mask = torch.sin(3 * alpha * x[..., 0]) * x[..., 1], torch.rand(20, 900) < 0.9
+    data = mno.Dataset(alpha=alpha, x=x, y=y.where(mask, torch.nan), mask=mask)
+    assert slowest(data) == [0.25, 0.25] and slowest(data, periodic={1: 1.0}) == [0.25, 0.5]
+    assert slowest(data, fourier_features=2) == [0.5, 0.5]
+    with_a_jump = torch.stack([y, (x[..., 0] > 0.5) * alpha], -1)
+    assert slowest(mno.Dataset(alpha=alpha, x=x, y=with_a_jump)) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "integral"])
+def test_the_generated_equations_keep_their_fast_features(family):
+    assert slowest(generate(family, tasks=4, inputs=4, seed=0)) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("name", ["burgers", "darcy"])
+def test_public_fields_keep_their_fast_features(name, public_data):
+    y = torch.load(public_data / "neuraloperator" / f"{name}_train_16.pt", weights_only=True)["y"]
+    x = torch.cartesian_prod(*map(torch.arange, y.shape[-2:]))
+    for part in y.flatten(1).split(100):
+        assert slowest(mno.Dataset(u=part[:, :4], x=x, y=part)) == [0.5, 0.5]

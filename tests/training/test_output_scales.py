@@ -197,3 +197,17 @@ def test_a_held_out_value_of_the_other_sign_rules_out_a_logarithm():
     arrays["y"][history.split.validation[0], 0] *= -1
     scaling = mno.fit(mno.Dataset(**arrays), steps=1, **TINY).scaling
     assert scaling.output_kinds() == ["amplitude"] and not scaling.y.sign.any()
+
+
+@pytest.mark.filterwarnings("ignore::mno_ext.analysis.PredictionWarning")
+def test_adapting_is_refused_only_where_the_amplitude_is_far_off():
+    def tasks(count, low, high):
+        alpha, x = np.linspace(low, high, count)[:, None], np.linspace(0, 1, 16)
+        return mno.Dataset(alpha=alpha, x=x, y=10 ** (4 * np.sin(1.5 * alpha)) * np.sin(5 * x))
+
+    model = mno.fit(tasks(100, 0, 1), steps=100, progress=False)
+    assert model.scaling.output_kinds() == ["amplitude"]
+    with pytest.raises(ValueError, match=r"amplitude .* is off by a factor of"):
+        mno.fit(tasks(40, 2, 2.5), model, steps=100, progress=False)
+    mno.fit(tasks(40, 1, 1.5), model, steps=200, progress=False)
+    assert mno.evaluate(model, tasks(17, 1.01, 1.49)).relative_l2["mean"] < 0.03

@@ -65,7 +65,20 @@ def error_table(evaluation: Evaluation) -> str:
         notes.append(f"The {nominal} bands cover {covered} of the points{where}.")
     width = 1 + max(len(name) for name, *_ in rows)
     lines = [f"{name:<{width}}" + "".join(f"{c:>11}" for c in cells) for name, *cells in rows]
-    return "\n".join(lines + notes)
+    return "\n".join(_worst_channel(report["channels"]) + lines + notes)
+
+
+def _worst_channel(channels: list[dict[str, Any]]) -> list[str]:
+    """This comes first, since an error over all channels follows the one with the largest y."""
+    varying = [each for each in channels if each["of_variation"] is not None]
+    if len(channels) < 2 or not varying:
+        return []
+    worst = max(varying, key=lambda each: each["of_variation"])
+    return [
+        f"The worst channel is {printable(title(worst['name'], worst['unit']))}: its RMSE is "
+        f"{percent(worst['of_variation'])} of its variation.",
+        "The first row pools the channels, so its relative errors follow the largest one.",
+    ]
 
 
 def _training_notes(evaluation: Evaluation) -> list[str]:

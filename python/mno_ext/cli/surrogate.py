@@ -29,7 +29,7 @@ from mno_ext.data.files import save_arrays
 from mno_ext.schema import ROLES, Schema
 
 _SHOWN = 12  # values of one quantity in a table
-_SAVED = ("alpha", "low", "high", "std")
+_SAVED = ("alpha", "low", "high", "std", "unsupported")
 
 
 def add_commands(subparsers: Any) -> None:
@@ -188,6 +188,8 @@ def _table(found: posterior.Inversion, schema: Schema) -> str:
         if quantity.labels:
             label = quantity.labels[int(found.alpha[span].argmax())]
             lines.append(f"{quantity!s:<{width}}{label:>18}  fixed")
+    if found.unsupported:
+        lines.append("Unsupported: the model has seen no such task, so the intervals do not hold.")
     lines.append(f"Misfit {found.misfit:.2f}; about 1 is expected.")
     for label, kind, rows in (
         ("Not identified: alpha +-", "Unidentified directions", found.unidentified),

@@ -1,5 +1,6 @@
 """Measures the training tasks and a model's error on held-out ones, for inversion."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .records import TaskStatistics, fingerprint
 from .response import Response, frozen
+from .scaling import Affine
 from .surrogate import Surrogate
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ HELD_OUT_TASKS, INPUTS, POINTS = 32, 4, 192
 CORRELATED_POINTS = 1024
 # A direction in which tasks vary less than this, relative to the largest, is rounding.
 _NEGLIGIBLE = 1e-4
+# The newest data measures the error on older samples too, unless this share of them lie outside it.
+_UNCOVERED = 0.02
 # Standardized distances: the edges of the bins of a correlogram, and the lengths that are tried.
 _DISTANCES = torch.logspace(-3, 1, 33, dtype=torch.float64)
 
@@ -94,16 +98,53 @@ def _length(fields: list[tuple[Tensor, Tensor]]) -> float:
     return float(_DISTANCES[(counts * curves**2 - 2 * sums * curves).sum(1).argmin()])
 
 
+def _earlier(model: Surrogate, affine: Affine) -> tuple[Tensor, TaskStatistics | None]:
+    """Tasks (T, m) from all that an adapted model supports, and its old statistics if they
+    describe samples that the newest data does not."""
+    support, old = model.support, model.statistics
+    tasks = torch.zeros(0, model.alpha_dim or 0, dtype=torch.float64)
+    if support is None or len(support.regions) < 2:
+        return tasks, None
+    generator, is_covered = torch.Generator().manual_seed(0), False
+    if examples := support.examples(PRIOR_TASKS, generator):
+        alpha, u, _ = examples
+        tasks = tasks if alpha is None else alpha
+        found = support.regions[-1].judge_inputs(alpha, u, model.schema)
+        is_covered = sum(int(each.rows.sum()) for each in found) <= _UNCOVERED * PRIOR_TASKS
+    if old is not None and any(region.kept is None for region in support.regions):
+        draws = torch.randn(PRIOR_TASKS, len(old.basis), generator=generator).double()
+        drawn = affine.restore(old.mean + draws @ old.basis).clamp(old.low, old.high)
+        return torch.cat([tasks, drawn]), old
+    return tasks, None if is_covered else old
+
+
+def _with_older(new: TaskStatistics, old: TaskStatistics) -> TaskStatistics:
+    """The old tasks have no labels any more, so the larger of the two errors stands for both."""
+    return replace(
+        new,
+        low=new.low.minimum(old.low),
+        high=new.high.maximum(old.high),
+        remainder=new.remainder.maximum(old.remainder),
+        error=new.error.maximum(old.error),
+        offsets=max(new.offsets, old.offsets, key=lambda each: float(each.square().mean())),
+        length=max(new.length, old.length),
+    )
+
+
 @torch.no_grad()
 def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStatistics | None:
-    """The value for `model.statistics`; None if the training data has fewer than two tasks."""
+    """The value for `model.statistics`; None if the model was trained on fewer than two tasks.
+
+    It spans all that `model.support` holds, which for an adapted model is more than `data`.
+    """
     if model.alpha_dim is None or not len(split.validation):
         return None
     data = data.aligned_to(model.schema)
-    weights, model, ids = fingerprint(model), frozen(model), data.task_ids()
+    given, model, ids = model, frozen(model), data.task_ids()
     assert model.scaling is not None and model.scaling.alpha is not None
     affine = model.scaling.alpha
-    trained = _alphas(data, _by_task(ids, split.train, PRIOR_TASKS))
+    earlier, old = _earlier(given, affine)
+    trained = torch.cat([earlier, _alphas(data, _by_task(ids, split.train, PRIOR_TASKS))])
     mean, basis = principal_axes(affine.standardize(trained))
     if not len(basis):
         return None
@@ -132,7 +173,7 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
         jacobian = (slopes * weight).flatten(1)
         precision = jacobian @ jacobian.T + torch.eye(len(basis))
         offsets.append(torch.linalg.solve(precision, jacobian @ (errors * weight).flatten()))
-    return TaskStatistics(
+    new = TaskStatistics(
         mean=mean,
         basis=basis,
         remainder=torch.stack(remainders).square().mean(0).sqrt(),
@@ -142,5 +183,6 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
         offsets=torch.stack(offsets) @ basis,
         length=length,
         new_tasks=split.held_out != "inputs",
-        weights=weights,
+        weights=fingerprint(given),
     )
+    return new if old is None else _with_older(new, old)

@@ -11,10 +11,13 @@ from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.training.budget import Budget
 from mno_ext.training.inputs import MAX_SCALARS
-from mno_ext.training.structure import affine_rank, resolved_harmonics
+from mno_ext.training.structure import affine_rank, is_smooth, resolved_harmonics
 
 SECONDS = 60.0
 MAX_HARMONICS = 8
+# Harmonics of the domain tie its two ends together, so slopes ring there. Slower ones do not, but
+# only smooth outputs can afford them: they are halved for each (degree, misfit) that y meets.
+SMOOTHNESS = ((15, 0.03), (5, 0.001))
 # Validation looks at no more than this, so that its cost does not grow with the data.
 VALIDATION_SAMPLES = 1024
 # Fewer training samples get a low rate and more weight decay, and never the large model.
@@ -148,6 +151,8 @@ def new_model(
     }
     model = MODELS[name](data.alpha_dim, data.u_dim, data.x_dim, **chosen | grids | given)
     if model.frequencies is not None and "fourier_features" not in given:
+        bounded = [axis for axis in range(data.x_dim) if axis not in (model.periodic or ())]
+        frequencies[:, bounded] /= 2 ** sum(is_smooth(data, train, *each) for each in SMOOTHNESS)
         model.frequencies.copy_(frequencies)
     return model
 

@@ -11,11 +11,22 @@ from torch import Tensor
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import inputs_only
 from mno_ext.models import OutputScale, Scaling, Surrogate, warp
+from mno_ext.models.support.judging import Judge
 from mno_ext.training.amplitude import fit_growth, radial
-from mno_ext.training.decades import NOISE, ZERO, Channel, Examples, extremes, relative_to_peak
+from mno_ext.training.decades import (
+    NOISE,
+    ZERO,
+    Channel,
+    Examples,
+    extremes,
+    read_examples,
+    relative_to_peak,
+)
 
 # The knee of a channel with no zeros, relative to a typical value. Its scale is then a logarithm.
 DEEP_KNEE = 1e-18
+# Adapting cannot make up for an amplitude that is off by this factor in this share of the samples.
+FAR_OFF, FAR_SHARE = 30.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -98,4 +109,29 @@ def check_on_scale(model: Surrogate, data: Dataset) -> None:
                 f"this model keeps {name} {own}, but the new data has "
                 f"{other if lowest < -NOISE else 'zero'} values of it. A model keeps its scale "
                 "when it is adapted, so train a new one on all the data"
+            )
+    if "amplitude" in kinds:
+        _check_amplitude(model, model.scaling, data)
+
+
+def _check_amplitude(model: Surrogate, scaling: Scaling, data: Dataset) -> None:
+    """The amplitude is a formula that was fitted to the old inputs, and may fail beyond them."""
+    examples = read_examples(data, data.counted_samples())
+    rows, device = inputs_only(data).take(examples.samples), scaling.y.table.device
+    alpha, u = (each if each is None else each.to(device) for each in (rows.alpha, rows.u))
+    amplitude = scaling.amplitude(alpha, u)
+    assert amplitude is not None
+    is_new = torch.zeros(len(amplitude), dtype=torch.bool)
+    for finding in Judge(model)(rows):
+        is_new |= finding.rows
+    factors = (examples.sizes / amplitude[:, 0].cpu()).log().abs().exp()
+    factors = factors.where(is_new[:, None] & (examples.sizes > 0), 1)
+    worst = factors.quantile(1 - FAR_SHARE, 0, interpolation="higher").tolist()
+    names = model.schema.titles("y")
+    for name, kind, factor in zip(names, scaling.output_kinds(), worst, strict=False):
+        if kind == "amplitude" and not factor <= FAR_OFF:
+            raise ValueError(
+                f"this model learns {name} relative to an amplitude that was fitted to its "
+                f"training inputs, and at the new inputs that is off by a factor of {factor:.3g}. "
+                "A model keeps its scale when it is adapted, so train a new one on all the data"
             )

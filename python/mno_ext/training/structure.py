@@ -1,5 +1,8 @@
 """What the training samples say about the problem, found before any training."""
 
+import itertools
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,6 +26,8 @@ INPUT_VARIANCE = 4.0
 LINEAR_TASKS, LINEAR_INPUTS, LINEAR_POINTS = 32, 256, 512
 LINEAR_MISFIT = 1e-3
 SPARE_INPUTS = 8
+# The test for smoothness: how much it reads, and the most terms of its polynomials.
+SMOOTH_SAMPLES, SMOOTH_POINTS, MAX_TERMS = 16, 1024, 56
 
 
 def coordinate_knees(data: Dataset, train: Tensor) -> Tensor:
@@ -49,6 +54,30 @@ def resolved_harmonics(data: Dataset, train: Tensor) -> list[int]:
         intervals[axis] = min(intervals[axis], cells ** (1 / (data.x_dim - done)))
         cells /= intervals[axis]
     return [int(count / POINTS_PER_PERIOD + 1e-3) for count in intervals]
+
+
+def is_smooth(data: Dataset, train: Tensor, degree: int, misfit: float) -> bool:
+    """Whether a polynomial in x leaves at most this share of y's variation in 9 samples of 10."""
+    knees, misfits = coordinate_knees(data, train), []
+    for chunk in data.chunks(random_part(train, SMOOTH_SAMPLES)):
+        assert chunk.y is not None
+        for row, y in enumerate(torch.atleast_3d(chunk.y)):
+            counted = torch.arange(len(y)) if chunk.mask is None else chunk.mask[row].nonzero()
+            kept = random_part(counted.flatten(), SMOOTH_POINTS)
+            x = (chunk.x if chunk.x.ndim == 2 else chunk.x[row])[kept]
+            basis, y = _polynomials(warp(x.double(), knees), degree), _centred(y[kept])
+            rest = y - basis @ torch.linalg.lstsq(basis, y, driver="gelsd").solution
+            misfits.append(rest.norm(dim=0) / y.norm(dim=0))
+    return not (torch.stack(misfits).nanquantile(0.9, 0) > misfit).any()
+
+
+def _polynomials(x: Tensor, degree: int) -> Tensor:
+    """(J, terms): Chebyshev's up to this total degree, or as many as have two points each."""
+    axes, most = x.shape[1], max(1, min(MAX_TERMS, len(x) // 2))
+    degree = max(k for k in range(degree + 1) if math.comb(k + axes, k) <= most)
+    terms = itertools.combinations_with_replacement(range(axes + 1), degree)
+    orders = torch.tensor([[term.count(axis) for axis in range(axes)] for term in terms])
+    return (_centred(x).acos()[:, None] * orders).cos().prod(-1)
 
 
 def _principal_directions(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ from mno_ext.models.records import fingerprint
 from mno_ext.models.response import Response, frozen
 from mno_ext.models.statistics import HELD_OUT_TASKS, correlated_counts
 from mno_ext.models.support.findings import RANGE
+from mno_ext.models.support.judging import Judge
 
 STARTS = 8
 # The most float64 values in one array of the search, which keeps it under about 2 GB in all.
@@ -51,6 +52,7 @@ class Inversion:
     misfit: float  # the RMS residual over that expected of noise and model error; about 1
     names: list[str]  # of the m values
     units: list[str | None]
+    unsupported: bool = False  # whether the model has seen no task like `alpha`
 
     def to_dict(self) -> dict[str, Any]:
         shown = {name: value for name, value in vars(self).items() if name != "fitted"}
@@ -139,7 +141,8 @@ def invert(
     unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
     readings = int(mask.sum()) * y.shape[-1]
     _warn_of_misfit(modes[0], belief, centres[0], spread, readings, model.schema.titles("alpha"))
-    fitted = _fitted(model, Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask))
+    experiments = Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask)
+    fitted, unsupported = _fitted(model, experiments), _is_unsupported(model, experiments)
     return Inversion(
         alpha=tasks[0],
         low=edges[0],
@@ -152,6 +155,7 @@ def invert(
         misfit=math.sqrt(modes[0].chi_squared / readings),
         names=model.schema.columns("alpha"),
         units=model.schema.units("alpha"),
+        unsupported=unsupported,
     )
 
 
@@ -268,6 +272,19 @@ def _fitted(model: Surrogate, experiments: Dataset) -> Tensor:
     y = predictor.values(predictor.everything())
     predictor.cautions.warn(model.clip, only=[("u", RANGE), ("x", RANGE)])
     return y
+
+
+def _is_unsupported(model: Surrogate, experiments: Dataset) -> bool:
+    """Whether the support marks the estimate; it then warns."""
+    for finding in Judge(model)(align(model, experiments).take(experiments.counted_samples())):
+        if "alpha" in finding.roles and finding.rows.any():
+            _warn(
+                f"the estimate is unsupported: {' and '.join(finding.roles)} {finding.kind}, with "
+                f"{finding.example(int(finding.rows.nonzero()[0]))}. The model's error is not "
+                "known there, so do not trust alpha or its intervals"
+            )
+            return True
+    return False
 
 
 def _warn_of_misfit(
