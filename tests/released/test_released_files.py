@@ -1,6 +1,6 @@
-"""Files that each release wrote, which every later one must open. Never write them again.
+"""Files of each format version, which every later release must open. Never write them again.
 
-In a release's folder, the model is `fit(data, **OPTIONS)`, the checkpoint is that run stopped at
+In each folder, the model is `fit(data, **OPTIONS)`, the checkpoint is that run stopped at
 step 22, and the prediction is the model's on the data.
 """
 
@@ -15,7 +15,10 @@ import mno_ext as mno
 from run_cases import before_each_step
 
 OPTIONS = {"steps": 30, "ranks": (2, 3, 4), "width": 6, "depth": 1, "density": 0.5}
-pytestmark = pytest.mark.parametrize("folder", [Path(__file__).parent / "0.1.0"], ids=["0.1.0"])
+HERE = Path(__file__).parent
+each_version = pytest.mark.parametrize(
+    "folder", [HERE / "0.1.0", HERE / "version-2"], ids=["1", "2"]
+)
 
 
 def assert_predicts(model, folder, tolerance):
@@ -25,10 +28,12 @@ def assert_predicts(model, folder, tolerance):
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
+@each_version
 def test_a_model_predicts_as_it_did(folder):
     assert_predicts(mno.load(folder / "model.safetensors"), folder, 1e-5)
 
 
+@each_version
 def test_a_checkpoint_resumes_to_the_same_model(folder, tmp_path):
     path, steps = shutil.copy(folder / "checkpoint.safetensors", tmp_path), []
     data = mno.load_data(folder / "data.npz")
@@ -36,3 +41,15 @@ def test_a_checkpoint_resumes_to_the_same_model(folder, tmp_path):
         model = mno.fit(data, checkpoint=path, resume=True, progress=False, **OPTIONS)
     assert len(steps) == 8
     assert_predicts(model, folder, 1e-3)
+
+
+def test_version_2_keeps_its_names_and_what_the_model_has_seen():
+    data = mno.load_data(HERE / "version-2/data.npz")
+    model = mno.load(HERE / "version-2/model.safetensors")
+    for schema in (data.schema, model.schema):
+        assert schema.titles("y") == ["T [K]"]
+        assert schema.alpha[1].labels == ("cold", "hot")
+    assert model.accuracy.least > 0
+    assert not mno.unsupported(model, data).any()
+    falling = mno.Dataset(alpha=data.alpha, u=data.u.flip(-1), x=data.x, schema=data.schema)
+    assert mno.unsupported(model, falling).all()

@@ -188,7 +188,7 @@ def test_adapting_keeps_the_scale_and_refuses_what_is_not_on_it():
     for value, word in ((-1e-3, "negative"), (0, "zero")):
         new["y"][7, 3] = value
         with pytest.raises(ValueError, match=f"keeps y positive, but the new data has {word}"):
-            mno.fit(mno.Dataset(**new), model, steps=5, progress=False)
+            mno.fit(mno.Dataset(**new), model, steps=5, progress=False, bad_runs="keep")
 
 
 def test_a_held_out_value_of_the_other_sign_rules_out_a_logarithm():
