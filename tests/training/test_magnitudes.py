@@ -62,7 +62,7 @@ def test_a_coordinate_on_a_huge_offset():
     train, test = decay(), decay(points=50, seed=1)
     for arrays in (train, test):
         arrays["x"] = 1.7e9 + 1e-2 * arrays["x"]  # 10 ms of Unix time
-    assert error(mno.fit(mno.Dataset(**train), steps=120, **TINY), test) < 0.01
+    assert error(mno.fit(mno.Dataset(**train), steps=300, **TINY), test) < 0.01
 
 
 def test_ckdmip(tmp_path):

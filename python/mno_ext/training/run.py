@@ -2,15 +2,18 @@
 
 import copy
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
+from mno_ext.data.stream import needs_streaming
 from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
@@ -18,7 +21,7 @@ from mno_ext.models.records import fingerprint
 from mno_ext.training import defaults, knowledge, seen, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
-from mno_ext.training.checkpoint import Checkpoints, State
+from mno_ext.training.checkpoint import Checkpoints, State, describe_data
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.finish import finish, record_accuracy, seconds_to_finish
 from mno_ext.training.guessed_tasks import guess_records
@@ -35,7 +38,6 @@ from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.processes import Processes
 from mno_ext.training.rehearsal import Rehearsal
 from mno_ext.training.scaling import input_readings
-from mno_ext.training.settings import describe_run, identify
 from mno_ext.training.skill import check_skill
 from mno_ext.training.soap import Soap
 from mno_ext.training.support.setting import labelled_samples, supports
@@ -84,7 +86,12 @@ class Run:
             self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
         self.samples = processes.shard(self.split.train, data.task_ids())
         if checkpoints.path is not None or processes.size > 1:
-            identify(self, cores)
+            settings = self._settings()
+            for name, value in settings.pop("architecture").items():
+                settings[f"the model's {name}" if name in settings else name] = value
+            meaning = replace(data.schema, reading=None, samples={}).to_bytes()
+            described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
+            checkpoints.identify(described, settings, cores)
 
     def complete(self) -> tuple[Surrogate, History]:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
@@ -129,7 +136,7 @@ class Run:
             each.support = support if trainer.rehearsal else Support(support.regions[-1:])
         old_loss = record_accuracy(trainer, is_squared=options.loss is None)
         model = finish(self.model, self.data, self.split, self.held, options, old_loss)
-        settings = describe_run(self) | {
+        settings = self._settings() | {
             "learning_rate": rate,
             "inputs": readings or None,
             "outputs": self.outputs.notes or None,
@@ -266,6 +273,45 @@ class Run:
         if self.held is not None:
             held.append((seen.unit_of(self.model), (self.data, self.held)))
         return [seen.outside(self.model, each.data, held) for each in self.options.equations]
+
+    def _settings(self) -> dict[str, Any]:
+        """All that a resumed run must share with its checkpoint, beside the data."""
+        model, options = self.model, self.options
+        equations = [
+            {
+                "residual": _name(each.residual),
+                "weight": float(each.weight),
+                "data": describe_data(each.data),
+            }
+            for each in options.equations
+        ]
+        return {
+            "model": type(model).__name__,
+            "architecture": self.architecture,
+            "dtype": str(model._like().dtype).removeprefix("torch."),
+            "frozen": [n for n, p in model.named_parameters() if not p.requires_grad] or None,
+            "start": self.origin,
+            "seconds": self.budget.seconds,
+            "steps": self.budget.steps,
+            "seed": int(options.seed),
+            "learning_rate": float(self.recipe.learning_rate),
+            "weight_decay": self.recipe.weight_decay,
+            "betas": self.recipe.betas,
+            "bounds": None if options.bounds is None else repr(options.bounds),
+            "density": options.density and float(options.density),
+            "loss": options.loss and _name(options.loss),
+            "output_scale": None if set(self.kinds) == {"auto"} else self.kinds,
+            "forget": options.forget or None,
+            "physics": equations or None,
+            "coverage": options.coverage and float(options.coverage),
+            "dropped": self.data.dropped.tolist() or None,
+            "streamed": needs_streaming(self.data, self.split.train),
+            "processes": self.processes.size,
+        }
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _split(data: Dataset, model: str | Surrogate, options: Options) -> tuple[Split, Tensor | None]:

@@ -58,6 +58,8 @@ def resolved_harmonics(data: Dataset, train: Tensor) -> list[int]:
 
 def is_smooth(data: Dataset, train: Tensor, degree: int, misfit: float) -> bool:
     """Whether a polynomial in x leaves at most this share of y's variation in 9 samples of 10."""
+    if data.y is None:
+        return False
     knees, misfits = coordinate_knees(data, train), []
     for chunk in data.chunks(random_part(train, SMOOTH_SAMPLES)):
         assert chunk.y is not None
