@@ -15,7 +15,7 @@ BATCH = BatchShape(64, 4, 256)
 HELD_OUT = 0.1  # of the old samples, to measure the drift
 # The old samples weigh this much over the model's old loss, so that an accurate model is held
 # more tightly. Noise in the new samples makes them weigh more.
-FIRMNESS, LEAST_WEIGHT, MOST_WEIGHT = 1e-4, 3.0, 1e3
+FIRMNESS, LEAST_WEIGHT, MOST_WEIGHT = 1e-4, 2.0, 1e3
 # Weights from before the end of a run are kept only with a drift below this share of that loss.
 SMALL_DRIFT = 0.5
 
