@@ -13,32 +13,21 @@ from mno_ext.cli import commands, conversion, surrogate, training
 from mno_ext.cli.demo import demo
 from mno_ext.cli.options import (
     add_bad_runs,
-    add_code,
     add_command,
     add_device,
     add_model,
     add_output,
     add_seed,
-    assignment,
     count,
     data_file,
     level,
     positive,
-    probability,
-    share,
 )
-from mno_ext.cli.reading import add_grid, add_reading
+from mno_ext.cli.reading import add_files
 from mno_ext.data.formats.writer import HDF5_SUFFIXES
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
 from mno_ext.training.defaults import SECONDS
-
-
-def _period(text: str) -> tuple[int, float]:
-    axis, _, period = text.partition("=")
-    if not (axis.isdecimal() and period):
-        raise argparse.ArgumentTypeError(f"must be like 1=6.2832, got {text!r}")
-    return int(axis), positive(period)
 
 
 def _sweep(text: str) -> tuple[str, list[float]]:
@@ -54,25 +43,6 @@ def _prediction_file(text: str) -> Path:
     if Path(text).suffix.lower() not in ("", ".csv", ".npz", *HDF5_SUFFIXES):
         raise argparse.ArgumentTypeError(f"{text} must end in .csv, .npz, .h5 or .hdf5")
     return Path(text)
-
-
-def _add_files(
-    sub: argparse.ArgumentParser,
-    count: str,
-    what: str = "a data file, a solver's files, or a table with a column for each parameter",
-) -> None:
-    sub.add_argument("data", metavar="DATA", nargs=count, type=Path, help=what)
-    sub.add_argument(
-        "--set",
-        metavar="NAME=VALUE",
-        type=assignment,
-        nargs="+",
-        action="extend",
-        default=[],
-        help="fix an input or a coordinate; part several values by commas",
-    )
-    add_grid(sub.add_argument)
-    add_reading(sub)
 
 
 class _Version(argparse.Action):
@@ -117,55 +87,18 @@ def build_parser() -> argparse.ArgumentParser:
 
     conversion.add_commands(subparsers)
 
-    sub = command(training.train)
-    _add_files(sub, "+", "a data file with alpha, u, x and y; with --start, also a solver's files")
-    add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
-    budget = sub.add_mutually_exclusive_group()
-    budget.add_argument("--seconds", metavar="S", type=positive, help=seconds)
-    budget.add_argument("--steps", metavar="N", type=count, help="steps, for a reproducible run")
-    add_seed(sub)
-    sub.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
-    sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
-    add_code(sub)
-    sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
-    sub.add_argument("--model", choices=MODELS, help="default: separable")
-    sub.add_argument(
-        "--periodic",
-        metavar="AXIS=PERIOD",
-        type=_period,
-        action="append",
-        help="repeat exactly along this axis of x, counted from 0; may be repeated",
-    )
-    sub.add_argument(
-        "--coverage", metavar="P", type=probability, help="calibrate error bands, like 0.9"
-    )
-    sub.add_argument("--clip", metavar="A", type=positive, help="a known bound on |y|")
-    sub.add_argument(
-        "--density", metavar="D", type=share, help="prune theta to this share of its entries"
-    )
-    sub.add_argument(
-        "--output-scale",
-        metavar="KIND",
-        type=lambda text: text.split(",") if "," in text else text,
-        default="auto",
-        help="linear, log or amplitude, or KIND,KIND,... by channel; default: auto",
-    )
-    sub.add_argument("--learning-rate", metavar="R", type=positive, help="the peak rate")
-    add_bad_runs(sub)
-    add_device(sub)
-    sub.add_argument("--quiet", action="store_true", help="show no progress bar")
-    sub.add_argument("--no-report", action="store_true", help="skip the baselines and the page")
+    training.add_commands(subparsers)
 
     sub = command(commands.evaluate)
     add_model(sub)
-    _add_files(sub, "+")
+    add_files(sub, "+")
     sub.add_argument("--json", action="store_true", help="print JSON, with errors as fractions")
     add_bad_runs(sub, "stop at NaN and infinity, and warn of the others")
     add_device(sub)
 
     sub = command(commands.predict)
     add_model(sub)
-    _add_files(sub, "*")
+    add_files(sub, "*")
     add_output(sub, "FILE", ".csv for a row a point, or .npz or .h5 for arrays", _prediction_file)
     add_device(sub)
 

@@ -4,9 +4,10 @@ import codecs
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from mno_ext.cli.options import checked, count, finite
+from mno_ext.cli.options import assignment, checked, count, finite
 from mno_ext.data.conversion import Grid, ReadOptions
 
 
@@ -68,3 +69,22 @@ def read_options(arguments: Namespace) -> dict[str, Any]:
     """Those of `ReadOptions` that the user gave."""
     given = {each.name: getattr(arguments, each.name, None) for each in fields(ReadOptions)}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def add_files(
+    sub: ArgumentParser,
+    count: str,
+    what: str = "a data file, a solver's files, or a table with a column for each parameter",
+) -> None:
+    sub.add_argument("data", metavar="DATA", nargs=count, type=Path, help=what)
+    sub.add_argument(
+        "--set",
+        metavar="NAME=VALUE",
+        type=assignment,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="fix an input or a coordinate; part several values by commas",
+    )
+    add_grid(sub.add_argument)
+    add_reading(sub)

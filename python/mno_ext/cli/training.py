@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,18 @@ from mno_ext._files import locked
 from mno_ext.analysis.bands import describe_bands
 from mno_ext.analysis.report.comparison import validate
 from mno_ext.cli.loading import load_model, read_data
+from mno_ext.cli.options import (
+    add_bad_runs,
+    add_code,
+    add_command,
+    add_device,
+    add_output,
+    add_seed,
+    count,
+    positive,
+    probability,
+    share,
+)
 from mno_ext.cli.outputs import (
     CHECKPOINT_FILE,
     HISTORY_FILE,
@@ -24,10 +36,11 @@ from mno_ext.cli.outputs import (
     prepare_outputs,
     printable,
 )
-from mno_ext.cli.reading import read_options
+from mno_ext.cli.reading import add_files, read_options
 from mno_ext.data import Dataset, load_data
-from mno_ext.models import Surrogate
+from mno_ext.models import MODELS, Surrogate
 from mno_ext.training import History, fit_with_history
+from mno_ext.training.defaults import SECONDS
 
 _PASSED_ON = (
     "seconds",
@@ -42,6 +55,56 @@ _PASSED_ON = (
     "output_scale",
     "forget",
 )
+
+
+def _period(text: str) -> tuple[int, float]:
+    axis, _, period = text.partition("=")
+    if not (axis.isdecimal() and period):
+        raise ArgumentTypeError(f"must be like 1=6.2832, got {text!r}")
+    return int(axis), positive(period)
+
+
+def add_commands(subparsers: Any) -> None:
+    sub = add_command(subparsers, train)
+    add_files(sub, "+", "a data file with alpha, u, x and y; with --start, also a solver's files")
+    add_output(sub, "DIR", "the folder for model.safetensors, history.json and report.html")
+    budget = sub.add_mutually_exclusive_group()
+    budget.add_argument(
+        "--seconds", metavar="S", type=positive, help=f"time for fitting; default: {SECONDS:g}"
+    )
+    budget.add_argument("--steps", metavar="N", type=count, help="steps, for a reproducible run")
+    add_seed(sub)
+    sub.add_argument("--resume", action="store_true", help="continue from DIR's checkpoint")
+    sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
+    add_code(sub)
+    sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
+    sub.add_argument("--model", choices=MODELS, help="default: separable")
+    sub.add_argument(
+        "--periodic",
+        metavar="AXIS=PERIOD",
+        type=_period,
+        action="append",
+        help="repeat exactly along this axis of x, counted from 0; may be repeated",
+    )
+    sub.add_argument(
+        "--coverage", metavar="P", type=probability, help="calibrate error bands, like 0.9"
+    )
+    sub.add_argument("--clip", metavar="A", type=positive, help="a known bound on |y|")
+    sub.add_argument(
+        "--density", metavar="D", type=share, help="prune theta to this share of its entries"
+    )
+    sub.add_argument(
+        "--output-scale",
+        metavar="KIND",
+        type=lambda text: text.split(",") if "," in text else text,
+        default="auto",
+        help="linear, log or amplitude, or KIND,KIND,... by channel; default: auto",
+    )
+    sub.add_argument("--learning-rate", metavar="R", type=positive, help="the peak rate")
+    add_bad_runs(sub)
+    add_device(sub)
+    sub.add_argument("--quiet", action="store_true", help="show no progress bar")
+    sub.add_argument("--no-report", action="store_true", help="skip the baselines and the page")
 
 
 def train(arguments: Namespace) -> int:
