@@ -8,6 +8,7 @@ width of the trunk's last hidden layer.
 from .choice import backend
 from .libraries import describe
 from .native import matmul
+from .spectral import spectral_layers
 from .stages import point_stage, sample_stage
 
-__all__ = ["backend", "describe", "matmul", "point_stage", "sample_stage"]
+__all__ = ["backend", "describe", "matmul", "point_stage", "sample_stage", "spectral_layers"]
