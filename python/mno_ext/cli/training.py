@@ -38,9 +38,10 @@ from mno_ext.cli.outputs import (
 )
 from mno_ext.cli.reading import add_files, read_options
 from mno_ext.data import Dataset, load_data
-from mno_ext.models import MODELS, Surrogate
+from mno_ext.models import Surrogate
 from mno_ext.training import History, fit_with_history
 from mno_ext.training.defaults import SECONDS
+from mno_ext.training.options import NAMES
 
 _PASSED_ON = (
     "seconds",
@@ -78,7 +79,7 @@ def add_commands(subparsers: Any) -> None:
     sub.add_argument("--start", metavar="MODEL", type=Path, help="adapt a trained model to DATA")
     add_code(sub)
     sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
-    sub.add_argument("--model", choices=MODELS, help="default: separable")
+    sub.add_argument("--model", choices=NAMES, help="default: auto")
     sub.add_argument(
         "--periodic",
         metavar="AXIS=PERIOD",
@@ -178,7 +179,7 @@ def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]
                 "without --start, DATA is one data file, with no options for reading; "
                 "`mno convert` makes it from a solver's files"
             )
-        return arguments.model or "separable", architecture
+        return arguments.model or "auto", {k: v for k, v in architecture.items() if v is not None}
     for name, value in (architecture | {"model": arguments.model}).items():
         if value is not None:
             raise ValueError(f"--{name} cannot go with --start, whose model decides it")

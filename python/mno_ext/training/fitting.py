@@ -26,7 +26,7 @@ from mno_ext.training.run import Run
 
 def fit(
     data: Dataset,
-    model: str | Surrogate = "separable",
+    model: str | Surrogate = "auto",
     *,
     seconds: float | None = None,
     steps: int | None = None,
@@ -52,8 +52,9 @@ def fit(
 
     Args:
         data: Samples in physical units. The model takes and returns the same units.
-        model: "separable", "mno", "deeponet" or "mionet", or a `Surrogate` to train in place. One
-            that was fitted before keeps its scaling, and is adapted to `data`.
+        model: "auto" chooses an architecture by validation. Or name one, like "separable", or give
+            a `Surrogate` to train in place. One that was fitted before keeps its scaling, and is
+            adapted to `data`.
         seconds: The time for the whole call; 60 if `steps` is not given either.
         steps: The number of steps. On the CPU, the same seed and threads give the same bits.
         seed: Decides the split, the first weights and the batches.
@@ -76,6 +77,7 @@ def fit(
             that is chosen for y.
         forget: Let a model that is adapted lose its old tasks, instead of rehearsing them.
         **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
+            With "auto", any of these selects "separable", as do `bounds` and `density`.
 
     Raises:
         DivergenceError: If the loss blows up.
@@ -86,7 +88,7 @@ def fit(
 
 def fit_with_history(
     data: Dataset,
-    model: str | Surrogate = "separable",
+    model: str | Surrogate = "auto",
     *,
     seconds: float | None = None,
     steps: int | None = None,
@@ -116,6 +118,7 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
     given = Options(**options)
     unlimited = given.seconds is None and given.steps is None
     budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
+    model = given.narrow(model)
     given.check(data, model)
     data = screened(data, given.bad_runs)
     home = "cpu" if isinstance(model, str) else model._like().device

@@ -18,6 +18,9 @@ from mno_ext.training.loss import Loss
 from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
+# What `fit` takes as a model's name, and the class whose arguments go with it.
+NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -48,6 +51,12 @@ class Options:
         given = [] if self.physics is None else self.physics
         return list(given) if isinstance(given, Sequence) else [given]
 
+    def narrow(self, model: str | Surrogate) -> str | Surrogate:
+        """`model`, or "separable" if that is "auto" and an option is the separable model's."""
+        own = (self.bounds, self.density, *self.architecture.values())
+        is_separable = model == "auto" and any(each is not None for each in own)
+        return "separable" if is_separable else model
+
     def check(self, data: Dataset, model: str | Surrogate) -> None:
         if not isinstance(data, Dataset):
             raise TypeError(f"data must be a Dataset, as from load_data; got {type(data).__name__}")
@@ -68,11 +77,11 @@ class Options:
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise TypeError(f"{name} must be a function of {form}, got {given!r}")
         if not isinstance(model, Surrogate):
-            if model not in MODELS:
+            if model not in NAMES:
                 raise ValueError(
-                    f"model must be one of {', '.join(MODELS)} or a Surrogate, got {model!r}"
+                    f"model must be one of {', '.join(NAMES)} or a Surrogate, got {model!r}"
                 )
-            if unknown := self.architecture.keys() - signature(MODELS[model]).parameters.keys():
+            if unknown := self.architecture.keys() - signature(NAMES[model]).parameters.keys():
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
         elif self.architecture:
             names = ", ".join(self.architecture)

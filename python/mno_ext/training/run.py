@@ -59,11 +59,14 @@ class Run:
         device: torch.device,
         processes: Processes,
         checkpoints: Checkpoints,
+        split: Split | None = None,
     ) -> None:
+        """A `split` takes the place of the one that the seed decides, and sets nothing aside."""
+        model = "separable" if model == "auto" else model
         data = align(model, data) if isinstance(model, Surrogate) else data
         self.data, self.budget, self.device = data, budget, device
         self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
-        self.split, self.held = _split(data, model, options)
+        self.split, self.held = _split(data, model, options) if split is None else (split, None)
         cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
         size = defaults.choose_size(self.split.train, budget, cores)
         torch.default_generator.manual_seed(options.seed)
