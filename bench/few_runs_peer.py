@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import cho_solve
 from scipy.optimize import minimize
+from scipy.stats import skew
 
 RESTARTS, OWN_MODES, MODES, COMPONENTS = 2, 5, 40, 24
 TUNING_RUNS = 300  # the likelihood is maximised on this many runs at most
-DECADES = 30  # the ratio from which a positive parameter is taken by its logarithm
+DECADES = 30  # the ratio from which a positive parameter is logged, if that makes it more even
 Z_90 = 1.645
 
 
@@ -42,6 +43,7 @@ def _features(known, new) -> list[np.ndarray]:
     if known.alpha is not None:
         alpha = np.vstack([known.alpha, new.alpha]).astype(float)
         wide = (alpha.min(0) > 0) & (alpha[:count].max(0) > DECADES * alpha[:count].min(0))
+        wide[wide] = abs(skew(np.log(alpha[:count, wide]))) < abs(skew(alpha[:count, wide]))
         alpha[:, wide] = np.log(alpha[:, wide])
         alpha = alpha[:, np.ptp(alpha[:count], axis=0) > 0]
         columns.append((alpha - alpha[:count].mean(0)) / alpha[:count].std(0))
