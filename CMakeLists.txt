@@ -50,7 +50,9 @@ function(mno_instruction_set name)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-mno_module(_cpu csrc/cpu/backend.cpp csrc/cpu/bindings.cpp csrc/cpu/runtime.cpp csrc/cpu/soap.cpp)
+set(cpu backend.cpp bindings.cpp fourier_plan.cpp runtime.cpp soap.cpp spectral.cpp)
+list(TRANSFORM cpu PREPEND csrc/cpu/)
+mno_module(_cpu ${cpu})
 # A square root that may set errno is never vectorised.
 set_source_files_properties(csrc/cpu/soap.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 mno_instruction_set(baseline)

@@ -2,6 +2,7 @@
 #include "contraction_kernels.h"
 #include "network_kernel.h"
 #include "sparse_kernel.h"
+#include "spectral_kernel.h"
 
 #define MNO_QUOTE(name) #name
 #define MNO_NAME(name) MNO_QUOTE(name)
@@ -31,6 +32,8 @@ extern const Kernels kernels{MNO_NAME(MNO_ISA),
                              product,
                              sparse,
                              sum,
+                             SpectralWorker::scratch_size,
+                             SpectralWorker::run,
                              peak};
 
 }  // namespace mno::cpu::MNO_ISA

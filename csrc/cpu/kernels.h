@@ -22,6 +22,9 @@ MNO_INLINE Index length_of(const Product& p) {
 // more.
 MNO_INLINE constexpr int sparse_sets(Index run) { return run == 1 ? 4 : 1; }
 
+struct SpectralStack;
+struct SpectralShare;
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -33,6 +36,8 @@ struct Kernels {
   // non-zero.
   void (*sparse)(const SparseSum& sum, Index first_run, Index last_run, float* scratch);
   void (*sum)(const Sum& sum, Index first_row, Index last_row);
+  Index (*spectral_scratch)(const SpectralStack& stack, Index members);
+  void (*spectral)(const SpectralStack& stack, const SpectralShare& share);
   // Runs `rounds` of independent multiply-adds, and returns the number of operations.
   double (*peak)(Index rounds);
 };

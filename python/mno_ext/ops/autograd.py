@@ -126,3 +126,20 @@ class PointStage(torch.autograd.Function):
             call = PointStage._call(settings, tensors)
             found = [None, *native.points_backward(gradient, wanted[4], *call)]
         return None, None, *_only(wanted, [None, None, None, *found])
+
+
+class SpectralLayers(torch.autograd.Function):
+    """apply(grad mode, h, tasks, multipliers, shifts, up, down)"""
+
+    @staticmethod
+    def forward(ctx: Any, grad_mode: bool, h: Tensor, *weights: Tensor) -> Tensor:
+        result, kept = native.spectral(h, weights, grad_mode and any(ctx.needs_input_grad))
+        ctx.save_for_backward(kept, h, *weights)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
+        (kept, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if _must_stay_differentiable(gradient):
+            return None, *_pull_back(reference.spectral_layers, tensors, wanted, gradient)
+        return None, *_only(wanted, native.spectral_backward(gradient, tensors[1:], kept))

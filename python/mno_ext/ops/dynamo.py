@@ -6,6 +6,6 @@ kernels and the reference, and give wrong higher derivatives.
 
 import torch
 
-from . import stages
+from . import spectral, stages
 
-torch.compiler.allow_in_graph([stages._samples, stages._points])
+torch.compiler.allow_in_graph([stages._samples, stages._points, spectral._layers])

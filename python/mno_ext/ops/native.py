@@ -5,6 +5,7 @@ The operators have no autograd formula on purpose. With `torch.library.register_
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -144,6 +145,28 @@ def points_loss(
     gradients = _point_gradients(want_x, call) if want_any else []
     launch("points", x, call[-1], *call[:-1], None, None, target, loss, of_target, gradients)
     return [loss, of_target, *gradients] if want_any else [loss]
+
+
+@_operator("(Tensor h, Tensor[] weights, bool keep) -> Tensor[]")
+def spectral(launch: Launch, h: Tensor, weights: list[Tensor], keep: bool) -> list[Tensor]:
+    """[result, kept] of a whole stack on a CPU. `weights` are the other tensors of
+    `spectral_layers`, and csrc/cpu/spectral.h describes what is kept for the backward pass."""
+    multipliers, (layers, channels, hidden) = weights[1], weights[4].shape
+    points, modes = math.prod(h.shape[1:-1]), math.prod(multipliers.shape[2:-2])
+    size = (points * (channels + hidden) + 7) // 8 * 16 + modes * ((channels + 15) // 16 * 32)
+    result, kept = _like(h, h), h.new_empty((layers, h.shape[0], size) if keep else 0)
+    launch("spectral", h, 0, h, weights, kept, result, [])
+    return [result, kept]
+
+
+@_operator("(Tensor gradient, Tensor[] weights, Tensor kept) -> Tensor[]")
+def spectral_backward(
+    launch: Launch, gradient: Tensor, weights: list[Tensor], kept: Tensor
+) -> list[Tensor]:
+    """Gradients of [h, *weights]."""
+    gradients = [_like(tensor, gradient) for tensor in (gradient, *weights)]
+    launch("spectral", gradient, 0, gradient, weights, kept, gradients[0], gradients[1:])
+    return gradients
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

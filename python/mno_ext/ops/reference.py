@@ -115,3 +115,18 @@ def point_stage(
     raw = rows[..., :-1] @ basis.mT + rows[..., -1:]
     raw = raw.unflatten(1, coefficients.shape[1:3]).mT
     return finish(raw, table, target, mask, clip)
+
+
+def spectral_layers(
+    h: Tensor, tasks: Tensor, multipliers: Tensor, shifts: Tensor, up: Tensor, down: Tensor
+) -> Tensor:
+    grid, axes = h.shape[1:-1], tuple(range(2, h.ndim))
+    h = h.movedim(-1, 1).flatten(2)
+    layers = zip(tasks.unbind(1), multipliers, shifts.unbind(1), up, down, strict=True)
+    for weights, parts, shift, first, second in layers:
+        m = torch.view_as_complex(torch.tensordot(weights, parts.movedim(-1, 1), 1).contiguous())
+        g = torch.fft.irfftn(m * torch.fft.rfftn(h.unflatten(2, grid), dim=axes), grid, axes)
+        both = torch.cat([h, g.flatten(2)], 1)
+        p, q = torch.baddbmm(shift[..., None], first.expand(len(h), -1, -1), both).chunk(2, 1)
+        h = torch.baddbmm(h, second.expand(len(h), -1, -1), functional.silu(p) * q)
+    return h.unflatten(2, grid).movedim(1, -1)

@@ -2,7 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+
+from . import choice, reference, stages
+from .autograd import SpectralLayers
+
+
+def _layers(backend: str, *tensors: Tensor) -> Tensor:
+    if tensors[0].is_cpu and stages._use_kernels(backend, tensors, [], lambda: True):
+        return SpectralLayers.apply(torch.is_grad_enabled(), *tensors)
+    return reference.spectral_layers(*tensors)
 
 
 def spectral_layers(
@@ -17,13 +25,5 @@ def spectral_layers(
         up: (L, 2 H, 2 C).
         down: (L, C, H).
     """
-    grid, axes = h.shape[1:-1], tuple(range(2, h.ndim))
-    h = h.movedim(-1, 1).flatten(2)
-    layers = zip(tasks.unbind(1), multipliers, shifts.unbind(1), up, down, strict=True)
-    for weights, parts, shift, first, second in layers:
-        m = torch.view_as_complex(torch.tensordot(weights, parts.movedim(-1, 1), 1).contiguous())
-        g = torch.fft.irfftn(m * torch.fft.rfftn(h.unflatten(2, grid), dim=axes), grid, axes)
-        both = torch.cat([h, g.flatten(2)], 1)
-        p, q = torch.baddbmm(shift[..., None], first.expand(len(h), -1, -1), both).chunk(2, 1)
-        h = torch.baddbmm(h, second.expand(len(h), -1, -1), functional.silu(p) * q)
-    return h.unflatten(2, grid).movedim(1, -1)
+    stages._prepare_dynamo()
+    return _layers(choice.chosen_backend(), h, tasks, multipliers, shifts, up, down)
