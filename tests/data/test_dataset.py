@@ -58,7 +58,7 @@ def test_bad_shapes_are_named(shapes, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"u": np.zeros((4, 5), complex)}, "u must hold real numbers"),
+        ({"u": np.zeros((4, 5), str)}, "u must hold real numbers"),
         ({"u": np.full((4, 5), "a")}, "u must hold real numbers"),
         ({"u": [[1, 2], [3]]}, "unequal length"),
         ({"y": np.ma.masked_equal(np.zeros((4, 7)), 0)}, "masked array"),

@@ -63,6 +63,7 @@ def add_reading(sub: ArgumentParser) -> None:
         type=checked(int, "a line number from 0", lambda line: line >= 0),
         help="of the names; 0 for none",
     )
+    add("--sheet", metavar="NAME", help="of a workbook that has several")
 
 
 def read_options(arguments: Namespace) -> dict[str, Any]:

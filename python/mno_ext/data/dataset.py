@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data.alignment import Alignment
+from mno_ext.data.complex_data import real_arrays, with_both_parts
 from mno_ext.data.descriptions import DESCRIPTIONS, describe, sizes_of
 from mno_ext.data.duplicates import rounded_row_ids
 from mno_ext.data.formats.arrays import Array, blocks, in_memory
@@ -62,6 +63,8 @@ class Dataset:
     `schema` gives the columns' names, units, labels and sensors. `source_rows` (S, J) numbers the
     row of a tall table that each point came from, with -1 for padding.
 
+    A complex `alpha`, `u` or `y` gets twice the columns: the real parts, then the imaginary ones.
+
     NaN or infinity in a value that counts is an error. With `bad_runs="drop"`, those samples are
     `dropped` instead: they keep their numbers, and have no points that count.
 
@@ -96,6 +99,8 @@ class Dataset:
         check_bad_runs(bad_runs)
         if alpha is None and u is None:
             raise ValueError("alpha and u are both missing; at least one is needed")
+        split = real_arrays({"alpha": alpha, "u": u, "x": x, "y": y, "mask": mask})
+        alpha, u, y = split.get("alpha", alpha), split.get("u", u), split.get("y", y)
         self._stored_ids: dict[str, tuple[int, Tensor]] = {}
         self.dropped = torch.empty(0, dtype=torch.long)
         self.alpha = None if alpha is None else _as_columns(_adopt("alpha", alpha))
@@ -117,7 +122,11 @@ class Dataset:
         columns = {name: shape[-1] for name, shape in shapes.items() if name != "mask"}
         columns |= {"y": self.channels or 1} if y is not None else {}
         given = dict(zip(DESCRIPTIONS, (u_shape, alpha_shape, u_parts, alpha_parts), strict=True))
+        columns |= {name: columns[name] // 2 for name in split}
         self.schema, sizes = describe(schema, given, columns, self._shared_x())
+        if split:
+            self.schema = with_both_parts(self.schema, split)
+            sizes |= sizes_of(self.schema)
         vars(self).update({name: sizes.get(name) for name in DESCRIPTIONS})
         self.source_rows = None if source_rows is None else np.asarray(source_rows, np.int64)
         if self.source_rows is not None and self.source_rows.shape != (len(self), self.points):

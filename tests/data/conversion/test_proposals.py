@@ -278,7 +278,6 @@ DOUBTFUL = {
     "a field with a parameter's name": ones(nu=(12, 20), x=20, sol=(12, 20)),
     "T is not t": ones(nu=12, T=7, sol=(12, 7)),
     "no outputs": ones(alpha=12, u=(12, 20), x=20),
-    "complex": ones(nu=12, x=20) | {"sol": END * 1j},
 }
 
 

@@ -18,12 +18,14 @@ import numpy as np
 
 from mno_ext.data.files import listed
 from mno_ext.data.formats.arrays import Array, Index, ReadOptions, in_memory, unreadable
+from mno_ext.data.formats.complex_values import part_of, split_part
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS, joined
 from mno_ext.schema import find_name
 
 FILENAME = "filename@"
-_UNSIGNED = r"\d+(?:[.,p]\d+)?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
+UNNAMED = "number"  # after FILENAME, for the first number in a name that follows no word
+_UNSIGNED = r"\d+(?:[.,p]\d+|\.(?=[eE]-\d))?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
 _NAMED_NUMBER = re.compile(rf"([A-Za-z]+)[_=]?(-?{_UNSIGNED})(_\d+)?")
 _NUMBER = re.compile(rf"((?:(?<![^\W_])-)?{_UNSIGNED})")  # run-2 has no sign, but a_-2 has
 
@@ -42,9 +44,14 @@ class Match:
 Unit = list[Match]  # one for each name that was asked for
 
 
+def words_and_numbers(text: str) -> list[str]:
+    """The text in pieces, of which every second is a number."""
+    return _NUMBER.split(text)
+
+
 def natural(text: object) -> list[str | Decimal]:
     """A sort key that puts run_2 before run_10, and nu_0.25 before nu_0.5."""
-    pieces = _NUMBER.split(str(text))
+    pieces = words_and_numbers(str(text))
     return [_value(piece) if k % 2 else piece for k, piece in enumerate(pieces)]
 
 
@@ -100,7 +107,7 @@ class Catalog:
 
     def resolve(self, name: str) -> str | None:
         """The name under which an array is found: this one, or the same with another unit."""
-        if "*" in name and not self.has(name):
+        if ("*" in name or split_part(name)[1]) and not self.has(name):
             with suppress(ValueError):
                 return name if self.find(name) else None
         return find_name(name, {other for arrays in self.arrays.values() for other in arrays})
@@ -121,6 +128,12 @@ class Catalog:
             else:
                 hits.sort(key=lambda hit: natural(hit[0]))
                 matches += [Match(source, hit[0], arrays[hit[0]], hit.groups()) for hit in hits]
+        whole, part = split_part(name)
+        if part and not matches:
+            return [
+                replace(m, name=m.name + name[len(whole) :], array=part_of(m.array, part))
+                for m in self.find(self.resolve(whole) or whole)
+            ]
         if not matches:
             names = dict.fromkeys(other for arrays in self.arrays.values() for other in arrays)
             problems = [
@@ -155,6 +168,9 @@ def _numbers_in_names(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     texts = [(FILENAME, path.parent.name), (FILENAME, path.stem)]
     groups = dict.fromkeys(name.split("/")[0] for name in arrays if "/" in name)
     texts += [(f"{group}@", group) for group in groups if "." in group or len(groups) > 2]
+    named = {found.end(2) for found in _NAMED_NUMBER.finditer(path.stem)}
+    bare = [found[0] for found in _NUMBER.finditer(path.stem) if found.end() not in named]
+    texts += [(FILENAME, f"{UNNAMED}={number}") for number in bare[:1]]
     return {
         prefix + key: unreadable(f"could be {number}.{rest[1:]} or 0; write a point in the name")
         if rest and number.lstrip("-") == "0"

@@ -44,7 +44,7 @@ class Entry:
         shape += " and others" * any(match.array.shape != array.shape for match in self.matches)
         if array.problem:
             return self.name, shape, "", array.problem
-        values = _probe(array)
+        values, is_complex = _probe(array), array.dtype.kind == "c"
         finite = values[np.isfinite(values)]
         ends = dict.fromkeys(
             f"{end:.6g}" for end in ((finite.min(), finite.max()) if finite.size else ())
@@ -52,6 +52,7 @@ class Entry:
         remarks = [" to ".join(ends)] * bool(ends)
         if units := dict.fromkeys(match.array.unit for match in self.matches if match.array.unit):
             remarks = [" ".join([*remarks, *(f"[{unit}]" for unit in list(units)[:FEW])])]
+        remarks = [f"{each} in magnitude" for each in remarks] if is_complex else remarks
         for flaw, test in (("missing", np.isnan), ("infinite", np.isinf)):
             if flawed := test(values).sum():
                 remarks.append(f"{flawed} {flaw}")
@@ -67,7 +68,8 @@ def _probe(array: Array) -> np.ndarray:
         widths[widths.index(max(widths))] = (max(widths) + 1) // 2
     starts = [(size - width) // 2 for size, width in zip(array.shape, widths, strict=True)]
     box = tuple(slice(start, start + width) for start, width in zip(starts, widths, strict=True))
-    return array.read(box).astype(float)
+    values = array.read(box)
+    return (abs(values) if array.dtype.kind == "c" else values).astype(float)
 
 
 def entries(catalog: Catalog) -> list[Entry]:
@@ -75,6 +77,7 @@ def entries(catalog: Catalog) -> list[Entry]:
     stems, in_tables = set(), set[str]()
     for source, arrays in catalog.arrays.items():
         hidden = _folded_columns(arrays) if source.format == "table" else set()
+        hidden |= {name for name, array in arrays.items() if not array.listed}
         names |= dict.fromkeys(name for name in arrays if name not in hidden)
         stems.add(source.path.stem)
         in_tables |= set(arrays) - {source.path.stem} if source.format == "table" else set()

@@ -22,13 +22,18 @@ from mno_ext.data.conversion.specs import (
 )
 from mno_ext.data.conversion.views import LABEL, View, view_of
 from mno_ext.data.formats.arrays import Array
-from mno_ext.data.formats.tables import ROWS, run_of
+from mno_ext.data.formats.complex_values import part_title, split_part
+from mno_ext.data.formats.dialect import ROWS, SOLUTIONS
+from mno_ext.data.formats.tables import run_of
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, find_name, split_unit, stem
 
 
 def short_name(name: str, array: Array) -> str:
     """`mach` for `runs/*/mach`, `Nu` for `@Nu` and `B_t` for `B_t_*`. A column keeps its title."""
-    if array.dims == (ROWS,):
+    whole, part = split_part(name)
+    if part and name[len(whole)] == ".":
+        return part_title(short_name(whole, array), part)
+    if (array.dims or ())[:2] in ((ROWS,), (ROWS, SOLUTIONS)):
         return name
     *groups, last = [name] if array.entries else re.split("[/@]", name)
     if last.isdigit() and groups:  # an entry of a list
@@ -69,7 +74,7 @@ def annotated(view: View, title: str, arrays: Mapping[str, Array]) -> tuple[View
         if axis is None or is_sample_axis(axis) or axis == ROW:
             continue
         is_columns = bool(array.entries) and position == 1
-        name = f"{view.name}@header" if is_columns else array.dims[position] if array.dims else ""
+        name = _header(view) if is_columns else array.dims[position] if array.dims else ""
         index = arrays.get(name) if name != view.name else None
         if index is not None and (index.shape != (size,) or (index.problem and not index.is_text)):
             index = None
@@ -86,6 +91,11 @@ def annotated(view: View, title: str, arrays: Mapping[str, Array]) -> tuple[View
                 called = axis if is_columns else name
                 positions.append(view_of(name, at, [axis], title=called, unit=index.unit))
     return replace(view, title=title, unit=array.unit, entries=entries), positions
+
+
+def _header(view: View) -> str:
+    """The name of the numbers in its columns' titles."""
+    return f"{split_part(view.name)[0]}@header"
 
 
 def quantities(part: Part, role: str, units: Mapping[str, str | None]) -> list[list[Quantity]]:
@@ -207,7 +217,7 @@ def _positions(
 ) -> tuple[dict[str, np.ndarray], dict[str, str], bool]:
     """The coordinates of an input's sensors with their units, and whether they move instead."""
     sensors, units, placed = {}, dict[str, str](), set[str]()
-    header = [each for each in part.stated if each.name == f"{view.name}@header"]
+    header = [each for each in part.stated if each.name == _header(view)]
     dimensions = [each for each in part.stated if each.name in (view.array.dims or ())]
     for source in (part.views[SENSORS_AT], header, part.views["x"], dimensions):
         taken = set(placed)

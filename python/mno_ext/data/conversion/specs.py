@@ -40,31 +40,66 @@ class Axis(NamedTuple):
         )
 
 
+Factors = tuple[tuple[str, int], ...]  # the names and sizes in `x:50*y:40`
+
+
 @dataclass(frozen=True)
 class Spec:
-    """`--y 'tensor[sample,t,x]'`. Without `axes`, they are to be told from the shapes."""
+    """`--y 'tensor[sample,t,x]'`. Without `axes`, they are to be told from the shapes.
+
+    Each of `factors` lists neighbouring `axes` that the file holds flattened into one.
+    """
 
     role: str
     name: str
     axes: tuple[Axis | int, ...] | None = None
+    factors: tuple[Factors, ...] = ()
 
     @property
     def axis_names(self) -> list[str]:
         return [axis.name for axis in self.axes or () if isinstance(axis, Axis)]
 
+    def stored_axes(self) -> list[Axis | int | Factors]:
+        """An entry for each axis that the file has."""
+        homes = {name: factors for factors in self.factors for name, _ in factors}
+        stored: list[Axis | int | Factors] = []
+        for axis in self.axes or ():
+            if isinstance(axis, int) or axis.name not in homes:
+                stored.append(axis)
+            elif homes[axis.name] not in stored:
+                stored.append(homes[axis.name])
+        return stored
+
     def __str__(self) -> str:
-        return f"{self.name}[{','.join(map(str, self.axes))}]" if self.axes else self.name
+        items = [
+            str(item) if isinstance(item, Axis | int) else "*".join(f"{n}:{k}" for n, k in item)
+            for item in self.stored_axes()
+        ]
+        return f"{self.name}[{','.join(items)}]" if items else self.name
 
 
 def parse_spec(role: str, text: str) -> Spec:
     if not (match := _SPEC.fullmatch(text)):
         return Spec(role, text)
     items = [item.strip() for item in match[2].split(",")] if match[2].strip() else []
-    axes = tuple(int(item) if re.fullmatch(r"-?\d+", item) else parse_axis(item) for item in items)
-    spec = Spec(role, match[1], axes)
+    axes, factors = list[Axis | int](), []
+    for item in items:
+        if "*" in item:
+            factors.append(_parse_factors(item))
+            axes += [Axis(name) for name, _ in factors[-1]]
+        else:
+            axes.append(int(item) if re.fullmatch(r"-?\d+", item) else parse_axis(item))
+    spec = Spec(role, match[1], tuple(axes), tuple(factors))
     if len(set(spec.axis_names)) < len(spec.axis_names):
         raise ValueError(f"{text} gives two axes the same name")
     return spec
+
+
+def _parse_factors(text: str) -> Factors:
+    found = [re.fullmatch(r"\s*([^\W\d]\w*):([1-9]\d*)\s*", each) for each in text.split("*")]
+    if not all(found):
+        raise ValueError(f"{text!r} is no grid; give each axis a name and a size, as in x:50*y:40")
+    return tuple((match[1], int(match[2])) for match in found if match)
 
 
 def parse_axis(text: str) -> Axis:

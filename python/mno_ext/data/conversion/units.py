@@ -22,7 +22,9 @@ from mno_ext.data.conversion.specs import (
     Spec,
     parse_spec,
 )
+from mno_ext.data.conversion.unflattening import unflattened
 from mno_ext.data.conversion.views import View, bind, one_hot
+from mno_ext.data.formats.complex_values import PARTS, part_title
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit
 
 # A column with more distinct texts than this is not read as labels unless they are listed.
@@ -60,6 +62,7 @@ class Parts:
             if (role, text) != ("group", FILE) or catalog.has(FILE)
         ]
         specs = [replace(spec, name=catalog.resolve(spec.name) or spec.name) for spec in specs]
+        specs, request = _with_real_arrays(specs, catalog, request)
         labels = {catalog.resolve(name) or name: each for name, each in request.labels.items()}
         self.request = request = replace(request, labels=labels)
         if bare := [spec for spec in specs if spec.role == SENSORS_AT and not spec.axes]:
@@ -72,7 +75,8 @@ class Parts:
         if not request.y:
             lead = max(names, key=lambda n: (not n.startswith(FILENAME), len(catalog.find(n))))
         found = catalog.units([lead, *names])
-        self.leads, self.units = [unit[0] for unit in found], [unit[1:] for unit in found]
+        self.leads = [unit[0] for unit in found]
+        self.units = [list(map(unflattened, specs, unit[1:])) for unit in found]
         for unit in self.units:
             for spec, match in zip(specs, unit, strict=True):
                 self._check_readable(spec, match)
@@ -204,6 +208,30 @@ class Parts:
             "/".join([*(path.parts[-1 if is_enough else -2 :] if len(paths) > 1 else ()), *key])
             for path, key in ((lead.source.path, lead.key) for lead in self.leads)
         ]
+
+
+def _with_real_arrays(
+    specs: Sequence[Spec], catalog: Catalog, request: Request
+) -> tuple[list[Spec], Request]:
+    """A complex array gives way to its two parts, which take over its new name and its unit."""
+    found, rename, units = [], dict(request.rename), dict(request.units)
+    for spec in specs:
+        matches = catalog.find(spec.name)
+        if all(match.array.dtype.kind != "c" for match in matches):
+            found.append(spec)
+            continue
+        if spec.role not in ROLES:
+            raise ValueError(f"{matches[0]} is complex, so it cannot be a --{spec.role}")
+        found += [replace(spec, name=f"{spec.name}.{part}") for part in PARTS]
+        short = naming.short_name(spec.name, matches[0].array)
+        for old, part in itertools.product((spec.name, short, split_unit(short)[0]), PARTS):
+            if old in request.rename:
+                rename.pop(old, None)
+                rename[part_title(short, part)] = part_title(request.rename[old], part)
+            if old in request.units:
+                units.pop(old, None)
+                units[part_title(short, part)] = request.units[old]
+    return found, replace(request, rename=rename, units=units)
 
 
 def _in_stored_order(spec: Spec, match: Match, dims: Sequence[str]) -> Spec:

@@ -42,6 +42,7 @@ class ReadOptions:
     delimiter: str | None = None
     decimal: str | None = None
     header: int | None = None
+    sheet: str | None = None
     texts: frozenset[str] = frozenset()
 
 
@@ -56,6 +57,7 @@ class Array:
     problem: str | None = None  # why it cannot be read as numbers; follows its name in a sentence
     unit: str | None = None  # as the file states it
     entries: tuple[str, ...] | None = None  # of a table's columns side by side, their names
+    listed: bool = True  # False if it repeats the values of an array that is easier to use
 
     @property
     def size(self) -> int:
@@ -133,7 +135,9 @@ def _leaf(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
             return unreadable("is not a dense tensor")
-        tensor = value.detach().resolve_conj()
+        tensor = value.detach().resolve_conj().resolve_neg()
+        if tensor.dtype == torch.complex32:
+            tensor = tensor.to(torch.complex64)
         if tensor.is_floating_point() and tensor.element_size() < 4:  # numpy lacks most of these
             return Array(tuple(tensor.shape), np.dtype("f4"), lambda at: tensor[at].float().numpy())
         value = tensor.numpy()

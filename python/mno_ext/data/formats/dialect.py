@@ -11,12 +11,16 @@ import numpy as np
 
 from mno_ext.data.formats.arrays import ReadOptions, Refused
 
+ROWS = "(rows)"  # the name of a table's first axis
+SOLUTIONS = "(solutions)"  # and of the second, where a COMSOL export repeats an expression
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "-nan", "null", "NULL")
 OTHER_MARK = {".": ",", ",": "."}
 # The lines that are looked at: the larger number, unless they are very long.
 _FEWEST_LINES, _MOST_LINES, _MOST_CHARACTERS = 20, 200, 100_000
 EXPONENT = r"(?:[eE][-+]?\d+|[dD][-+]\d+)?"  # Fortran writes 1.5D+03
-_NUMBER = re.compile(rf"[-+]?((\d[\d.,]*|[.,]\d+){EXPONENT}|inf)", re.IGNORECASE)
+_REAL = rf"(?:(?:\d[\d.,]*|[.,]\d+){EXPONENT}|inf)"
+COMPLEX = rf"\(?[-+]?(?:{_REAL}|nan) ?[-+] ?(?:{_REAL}|nan)[ij]\)?"  # 1+2i, or NumPy's (1+2j)
+_NUMBER = re.compile(rf"[-+]?{_REAL}|{COMPLEX}", re.IGNORECASE)
 # Values that are no numbers, such as <0.1, 5%, 2.5 m and #DIV/0!. They must not pass for units.
 _SPOILT = re.compile(r"[<>~$€£] ?-?[\d.,]+|-?[\d.,]+ ?[%€]|-?\d+[.,]\d+ ?\w+|#[A-Z/0]+[!?]")
 _COMMENT = re.compile("^[#%] +")
@@ -173,7 +177,7 @@ def _steps(cells: list[str]) -> np.ndarray:
     plain = (
         cell.replace(",", ".").lower().replace("d", "e")
         for cell in cells
-        if _NUMBER.fullmatch(cell)
+        if _NUMBER.fullmatch(cell) and cell[-1] not in "ijIJ)"
     )
     return np.diff([float(cell) for cell in plain if cell.count(".") < 2])
 

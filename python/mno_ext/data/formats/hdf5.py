@@ -18,6 +18,7 @@ from mno_ext.data.formats.arrays import (
     too_large,
     unreadable,
 )
+from mno_ext.data.formats.complex_values import PARTS, from_parts
 from mno_ext.data.formats.conventions import ENCODING, UNITS, decoded, text, unit
 
 # Chunks often span many samples. Without room for a whole layer of them, each would be
@@ -48,7 +49,7 @@ def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tu
             yield name, unreadable("is a link to another file; name that file instead")
         elif (node := file.get(name)) is not None:
             if isinstance(node, h5py.Dataset):
-                for field in node.dtype.names or [None]:
+                for field in [None] if _is_complex(node) else node.dtype.names or [None]:
                     array = dataset(node, size, field)
                     yield (child(name, field), array) if field else (name, _described(array, node))
             yield from _attributes(name, node)
@@ -56,6 +57,8 @@ def read_hdf5(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tu
 
 def dataset(node: Any, file_size: int, field: str | None = None) -> Array:
     """A dataset, or one field of a table of records."""
+    if field is None and _is_complex(node):
+        return from_parts(*(dataset(node, file_size, part) for part in PARTS))
     shape, dtype = node.shape, node.dtype[field] if field else node.dtype
     if shape is None:
         return unreadable("is empty")
@@ -83,6 +86,11 @@ def dataset(node: Any, file_size: int, field: str | None = None) -> Array:
         return values[(*index[:-1], slice(index[-1].start, index[-1].stop))][..., :: index[-1].step]
 
     return Array(shape, dtype, fetch)
+
+
+def _is_complex(node: Any) -> bool:
+    """As MATLAB and Octave write it. h5py itself joins fields that are called r and i."""
+    return node.dtype.names == PARTS and all(node.dtype[part].kind in "iuf" for part in PARTS)
 
 
 def _described(array: Array, node: Any) -> Array:
@@ -138,5 +146,5 @@ def unwritten_and_unmarked(path: Path) -> set[str]:
 def _attributes(name: str, node: Any) -> Iterator[tuple[str, Array]]:
     for key in node.attrs:
         stored = node.attrs.get_id(key)
-        if stored.shape is not None and stored.dtype.kind in "biuf":
+        if stored.shape is not None and stored.dtype.kind in "biufc":
             yield f"{name}@{key}", in_memory(np.asarray(node.attrs[key]))

@@ -97,8 +97,6 @@ def read_mat73(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[t
                 yield from walk(child(name, number), target, depth + 1)
         elif kind not in _NUMERIC:
             yield name, _other_class(kind)
-        elif node.dtype.names:
-            yield name, unreadable("must hold real numbers, but is complex", node.shape[::-1])
         else:
             yield name, _transposed(dataset(node, size))
 

@@ -18,10 +18,12 @@ from mno_ext.data.formats.arrays import (
     too_large,
     unreadable,
 )
+from mno_ext.data.formats.complex_values import from_parts
 from mno_ext.data.formats.conventions import ENCODING, LIMITS, UNITS, decoded, unit
 from mno_ext.data.formats.hdf5 import NO_FILTER, unwritten_and_unmarked
 
 _BYTES_A_STRING = 16  # the least that one takes in a file
+_COMPLEX = (("r", "i"), ("re", "im"), ("real", "imag"))  # the fields of a record
 
 
 def read_netcdf(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tuple[str, Array]]:
@@ -66,7 +68,9 @@ def _variable(variable: Any, file_size: int) -> Array:
     import netCDF4
 
     dtype = np.dtype(variable.dtype)
-    if dtype.kind != "U" and not isinstance(variable.datatype, np.dtype):
+    fields = tuple(name.lower() for name in dtype.names or ())
+    is_complex = fields in _COMPLEX and all(dtype[k].kind in "iuf" for k in (0, 1))
+    if dtype.kind != "U" and not is_complex and not isinstance(variable.datatype, np.dtype):
         return unreadable("must hold real numbers, but holds records or lists", variable.shape)
     if problem := too_large(variable.shape, dtype.itemsize or _BYTES_A_STRING, file_size):
         return unreadable(problem, variable.shape)
@@ -82,6 +86,8 @@ def _variable(variable: Any, file_size: int) -> Array:
             raise
 
     stored = Array(variable.shape, dtype, fetch, variable.dimensions, unit=unit(attributes))
+    if is_complex:
+        return from_parts(*(_field(stored, name) for name in dtype.names or ()))
     if dtype.kind in "SU":
         return _texts(stored, variable.name)
     # Bytes have no spare value by default, or 255 in an image would count as missing.
@@ -90,6 +96,10 @@ def _variable(variable: Any, file_size: int) -> Array:
     )
     unwritten = dtype.type(netCDF4.default_fillvals[dtype.str[1:]]) if has_default else None
     return decoded(stored, attributes, unwritten)
+
+
+def _field(records: Array, name: str) -> Array:
+    return replace(records, dtype=records.dtype[name], fetch=lambda at: records.read(at)[name])
 
 
 def _texts(stored: Array, name: str) -> Array:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from mno_ext.data.formats.arrays import MAX_ARRAYS, Array, Index, ReadOptions, Refused
+from mno_ext.data.formats.frames import PARQUET, WORKBOOKS
 from mno_ext.data.formats.hdf5 import read_hdf5
 from mno_ext.data.formats.matlab import read_mat, read_mat73
 from mno_ext.data.formats.netcdf import read_netcdf
@@ -38,7 +39,7 @@ _SUFFIXES = {
     "netCDF": ".nc .nc4 .cdf",
     "PyTorch": ".pt .pth",
     "pickle": ".pkl .pickle",
-    "table": ".csv .tsv .txt .dat",
+    "table": " ".join([".csv .tsv .txt .dat", *WORKBOOKS, *PARQUET]),
 }
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -59,8 +60,8 @@ def file_format(path: Path) -> str:
         return "netCDF" if named == "netCDF" or _is_netcdf4(path) else "HDF5"
     if head.startswith(b"\x93NUMPY"):
         return ".npy"
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise ValueError(f"{path}: is a workbook; save its sheet as CSV")
+    if suffix in (".xls", ".ods"):
+        raise ValueError(f"{path}: is a workbook of another kind; save it as .xlsx or as CSV")
     if head.startswith(b"PK") and named != "table":
         return "PyTorch" if named == "PyTorch" or b"/data.pkl" in head else ".npz"
     if named is None:
@@ -118,7 +119,7 @@ class Source:
                 return array.fetch(index)
 
         problem = array.problem
-        if not problem and array.dtype.kind not in "biuf":
+        if not problem and array.dtype.kind not in "biufc":
             problem = f"must hold real numbers, but its dtype is {array.dtype}"
         if not problem and array.size == 0:
             problem = f"is empty: its shape is {array.shape}"

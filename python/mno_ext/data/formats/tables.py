@@ -1,4 +1,4 @@
-"""Read CSV and other delimited text, as programs and spreadsheets save it.
+"""Read tables: CSV and other delimited text as programs save it, workbooks and Parquet.
 
 Each column is an array. So is each numbered run of columns, such as `u_*` for `u_0, u_1, ...`,
 with its numbers in `u_*@header`; and a table without a header is one matrix, named like its file.
@@ -6,6 +6,7 @@ with its numbers in `u_*@header`; and a table without a header is one matrix, na
 
 import itertools
 import re
+import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,22 +17,52 @@ from typing import Any
 
 import numpy as np
 
+from mno_ext.data.formats import comsol, frames
 from mno_ext.data.formats.arrays import Array, ReadOptions, Refused, in_memory, unreadable
-from mno_ext.data.formats.dialect import EXPONENT, MISSING, OTHER_MARK, find_dialect, thousands
+from mno_ext.data.formats.dialect import (
+    COMPLEX,
+    EXPONENT,
+    MISSING,
+    OTHER_MARK,
+    ROWS,
+    Dialect,
+    find_dialect,
+    thousands,
+)
 from mno_ext.data.formats.footers import check_last_line, summary_lines
 
-ROWS = "(rows)"  # the name of a table's first axis
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
 
 
+Columns = tuple[list[str] | None, list[Array]]  # with their titles, if there is a header
+
+
 def read_table(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[tuple[str, Array]]:
-    try:
-        names, columns = _columns(path, options)
-    except UnicodeError:
-        raise Refused(
-            f"is not {options.encoding.removesuffix('-sig')} text; save it as CSV UTF-8, or pass "
-            "--encoding, such as cp1252 or utf-16"
-        ) from None
+    suffix, export = path.suffix.lower(), None
+    if suffix in frames.PARQUET:
+        names, columns = _parquet_columns(path, options)
+    elif suffix in frames.WORKBOOKS:
+        with tempfile.TemporaryDirectory() as folder:
+            frames.save_sheet(path, options.sheet, text := Path(folder, "sheet.csv"))
+            options = replace(options, encoding="utf-8", delimiter=",")
+            names, columns = _columns(text, options, find_dialect(text, options), path)
+    else:
+        try:
+            export = comsol.find_export(path, options)
+            dialect = export.dialect if export else find_dialect(path, options)
+            names, columns = _columns(path, options, dialect, path)
+        except UnicodeError:
+            raise Refused(
+                f"is not {options.encoding.removesuffix('-sig')} text; save it as CSV UTF-8, or "
+                "pass --encoding, such as cp1252 or utf-16"
+            ) from None
+    arrays = _named(path, names, columns)
+    return comsol.gathered(export, list(arrays), columns) if export else arrays
+
+
+def _named(
+    path: Path, names: list[str] | None, columns: list[Array]
+) -> Iterator[tuple[str, Array]]:
     if names is None:
         if not any(column.is_text for column in columns):
             yield path.stem, joined(path.stem, columns)
@@ -39,7 +70,7 @@ def read_table(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[t
         names = [f"column{number}" for number in range(len(columns))]
     runs = defaultdict(list)
     for name, column in zip(names, columns, strict=True):
-        if match := _NUMBERED.fullmatch(name):
+        if column.dims == (ROWS,) and (match := _NUMBERED.fullmatch(name)):
             runs[f"{match[1]}*{match[3]}"].append((float(match[2].replace(",", ".")), name, column))
     repeated = {name for name, following in itertools.pairwise(sorted(names)) if name == following}
     for name, column in zip(names, columns, strict=True):
@@ -74,13 +105,54 @@ def joined(name: str, columns: Sequence[Array], titles: Sequence[str] = ()) -> A
 
     unit = columns[0].unit if len({column.unit for column in columns}) == 1 else None
     entries = tuple(titles) or None
-    return Array(shape, np.dtype(float), fetch, (ROWS, name), unit=unit, entries=entries)
+    dtype = np.result_type(float, *{column.dtype for column in columns})
+    return Array(shape, dtype, fetch, (ROWS, name), unit=unit, entries=entries)
 
 
-def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[Array]]:
+def _parquet_columns(path: Path, options: ReadOptions) -> Columns:
+    """As the same table in CSV gives. A column of lists, which CSV cannot hold, is a matrix."""
+    table = frames.read_parquet(path)
+    titles = [str(title).strip() or f"column{k}" for k, title in enumerate(table.columns)]
+    table.columns, table.index = range(len(titles)), table.index + 2  # as lines below a header
+    lists = [k for k in table if any(isinstance(cell, np.ndarray) for cell in table[k][:1])]
+    for k in set(table) - set(lists):
+        if table[k].dtype.kind not in "biuf":
+            cells = table[k].astype(object)
+            table[k] = cells.where(cells.notna() & ~cells.isin(MISSING))
+        elif table[k].hasnans:
+            table[k] = table[k].to_numpy(np.result_type(table[k].dtype.type, "f4"), na_value=np.nan)
+    table = table.dropna(how="all")
+    if lines := _summaries(table.drop(columns=lists), options.decimal or ".", path):
+        table = table.loc[: lines[0] - 1]
+
+    def column(k: int) -> Array:
+        cells = table[k]
+        if k in lists:
+            if cells.hasnans or len(set(map(len, cells))) > 1:
+                return unreadable("holds lists of unequal length")
+            return in_memory(np.stack(cells.tolist()))
+        if titles[k] in options.texts:
+            return _texts(cells.astype(object).where(cells.notna()))
+        return _column(cells, options.decimal or ".", stated=bool(options.decimal))
+
+    return titles, list(map(column, table))
+
+
+def _summaries(table: Any, decimal: str, path: Path) -> list[int]:
+    if lines := summary_lines(table, decimal) if len(table) > 3 else []:
+        which = f"line {lines[0]}" + f" and the {len(lines) - 1} after it" * (len(lines) > 1)
+        warnings.warn(f"{path}: left out {which}, a summary of the rows above", stacklevel=1)
+    return lines
+
+
+def _texts(cells: Any) -> Array:
+    return in_memory(cells.fillna("").astype(str).str.strip().to_numpy(str), (ROWS,))
+
+
+def _columns(path: Path, options: ReadOptions, dialect: Dialect, original: Path) -> Columns:
     import pandas
 
-    delimiter, decimal, titles, header, start, width, units = find_dialect(path, options)
+    delimiter, decimal, titles, header, start, width, units = dialect
     # From 3.1 pandas rounds correctly by default, and has no such option.
     old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
     texts = {k: str for k, title in enumerate(titles) if title in options.texts}
@@ -115,9 +187,7 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
 
     if len(table := read()):
         check_last_line(path, options.encoding, delimiter, table.index[-1], len(table))
-    if len(table) > 3 and (lines := summary_lines(table, decimal)):
-        which = f"line {lines[0]}" + f" and the {len(lines) - 1} after it" * (len(lines) > 1)
-        warnings.warn(f"{path}: left out {which}, a summary of the rows above", stacklevel=1)
+    if lines := _summaries(table, decimal, original):
         table = read(lines[0] - start)  # its label may have made a column text
     if header and delimiter == " ":
         _check_gaps(path, options, set(table.index[table[len(titles) - 1].isna()]), len(titles))
@@ -125,7 +195,7 @@ def _columns(path: Path, options: ReadOptions) -> tuple[list[str] | None, list[A
 
     def column(k: int) -> Array:
         if k in texts:
-            return in_memory(table[k].fillna("").str.strip().to_numpy(str), (ROWS,))
+            return _texts(table[k])
         array = _column(table[k], decimal, stated=bool(options.decimal))
         return array if array.is_text else replace(array, unit=units.get(k))
 
@@ -167,6 +237,12 @@ def _column(cells: Any, decimal: str, stated: bool) -> Array:
         digits = text.str.replace(separator, "").str.replace(decimal, ".")
         digits = digits.str.replace("[dD]", "e", regex=True).replace("", "nan")
         return in_memory(digits.to_numpy(str).astype(float), (ROWS,))
+    if (is_complex := text.str.fullmatch(COMPLEX, case=False)).any():
+        plain |= is_complex | text.str.fullmatch(rf"[-+]?\d[\d{decimal}]*{EXPONENT}[ij]")
+        if plain.all():
+            digits = text.str.replace(decimal, ".").str.replace(" ", "").replace("", "nan")
+            digits = digits.str.replace(r"[iI](\)?)$", r"j\1", regex=True)
+            return in_memory(np.array(list(map(complex, digits))), (ROWS,))
     line = plain.idxmin()
     problem = f"holds text, such as {text[line][:40]!r} in line {line}"
     if (plain | grouped).all():

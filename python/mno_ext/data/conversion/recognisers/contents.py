@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mno_ext.data.conversion.catalog import FILENAME, Catalog, Unit
+from mno_ext.data.conversion.catalog import FILENAME, UNNAMED, Catalog, Unit
 from mno_ext.data.conversion.listing import Entry
 from mno_ext.data.conversion.recognisers.names import FUNCTION, ID, OUTPUT, PARAMETER, kind, word
 from mno_ext.data.conversion.specs import FILE, INPUTS, Spec, parse_axis
@@ -14,6 +14,7 @@ from mno_ext.data.formats.writer import VERSION_KEY
 MAX_CHANNELS = 8
 # In the name of a file or group, the number after one of these only counts the runs.
 _COUNTERS: tuple[str, ...] = ("data", "out", "part", "result", "results", "u", "x", "y")
+_COUNTERS += (UNNAMED,)
 _COUNTERS += ("experiment", "realization", "simulation", "traj", "trajectory")
 _BOOKKEEPING = (*ENCODING, *LIMITS, "actual_range", VERSION_KEY)
 
