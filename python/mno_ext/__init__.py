@@ -9,7 +9,16 @@ from .schema import Quantity, Schema
 
 if TYPE_CHECKING:
     from . import analysis, problems, theory
-    from .analysis import evaluate, export, invert, predict, predict_band, read_for, unsupported
+    from .analysis import (
+        evaluate,
+        export,
+        invert,
+        predict,
+        predict_band,
+        read_for,
+        sensitivity,
+        unsupported,
+    )
     from .data import Dataset, load_data, save_data
     from .training import Physics, calibrate, fit, set_support
 
@@ -40,6 +49,7 @@ __all__ = [
     "read_for",
     "save",
     "save_data",
+    "sensitivity",
     "set_support",
     "theory",
     "unsupported",
@@ -54,6 +64,7 @@ _ON_DEMAND = {
         "predict",
         "predict_band",
         "read_for",
+        "sensitivity",
         "unsupported",
     ),
     "data": ("Dataset", "load_data", "save_data"),

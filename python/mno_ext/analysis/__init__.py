@@ -1,6 +1,7 @@
 """Use and judge a trained model: predictions, errors, reports, studies, inversion and export."""
 
 from mno_ext.analysis.cautions import PredictionWarning
+from mno_ext.analysis.design.sobol import Sensitivity, sensitivity
 from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
 from mno_ext.analysis.inversion.posterior import Inversion, InversionWarning, invert
@@ -17,6 +18,7 @@ __all__ = [
     "Inversion",
     "InversionWarning",
     "PredictionWarning",
+    "Sensitivity",
     "Study",
     "compare",
     "evaluate",
@@ -25,6 +27,7 @@ __all__ = [
     "predict",
     "predict_band",
     "read_for",
+    "sensitivity",
     "study",
     "unsupported",
     "write_report",

@@ -9,7 +9,7 @@ from typing import Any
 from mno_ext.analysis.studies import VARIABLES
 from mno_ext.analysis.studies.running import REPEATS, STEPS
 from mno_ext.analysis.studies.sources import N_ALPHA, N_U
-from mno_ext.cli import commands, conversion, surrogate, training
+from mno_ext.cli import commands, conversion, design, surrogate, training
 from mno_ext.cli.demo import demo
 from mno_ext.cli.options import (
     add_bad_runs,
@@ -138,4 +138,5 @@ def build_parser() -> argparse.ArgumentParser:
     add_device(sub)
     sub.add_argument("--quiet", action="store_true", help="show no progress bar")
     surrogate.add_commands(subparsers)
+    design.add_commands(subparsers)
     return parser
