@@ -92,6 +92,10 @@ def test_generate(run):
     run("generate conservation --tasks 2 --inputs 3 --seed 1 --out new/set.npz")
     assert mno.load_data("new/set.npz").y.shape == (2, 3, 8192)
     assert "exists" in run("generate conservation --out new/set.npz", 1).err
+    run("generate rough-burgers --tasks 2 --resolution 64 --out coarse.npz")
+    assert mno.load_data("coarse.npz").y.shape == (2, 20, 64)
+    run("generate darcy --tasks 3 --out darcy.h5")
+    assert mno.load_data("darcy.h5").y.shape == (1, 3, 841)
 
 
 def test_the_demo_runs_twice_and_keeps_earlier_files(run, monkeypatch):

@@ -62,17 +62,20 @@ def test_profiles_match_their_definition(name, size, top, ood, scale):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_generate_is_the_sampler_and_is_seeded(name):
-    data = generate(name, tasks=2, inputs=2, seed=4, out_of_distribution=True)
-    again = sample(FAMILIES[name], n_alpha=2, n_u=2, seed=4, out_of_distribution=True)
+    tasks, wider = (1, False) if FAMILIES[name].alpha is None else (2, True)
+    data = generate(name, tasks=tasks, inputs=2, seed=4, out_of_distribution=wider)
+    again = sample(FAMILIES[name], n_alpha=tasks, n_u=2, seed=4, out_of_distribution=wider)
     assert_close(data.arrays(), again.arrays(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_points_per_pair_agree_with_solving_each_pair_alone(name):
     family, rng = FAMILIES[name], np.random.default_rng(0)
-    alpha, u = family.alpha.draw(rng, 2)[torch.tensor([0, 0, 1])], family.u.draw(rng, 3)
+    alpha = family.alpha and family.alpha.draw(rng, 2)[torch.tensor([0, 0, 1])]
+    u = family.u.draw(rng, 3)
     x = family.domain.draw(rng, 3 * 3001).view(3, 3001, -1)
-    alone = [family.operator(alpha[i : i + 1], u[i : i + 1], x[i]) for i in range(3)]
+    tasks = [None if alpha is None else alpha[i : i + 1] for i in range(3)]
+    alone = [family.operator(task, u[i : i + 1], x[i]) for i, task in enumerate(tasks)]
     assert_close(family.operator(alpha, u, x), torch.cat(alone))
 
 

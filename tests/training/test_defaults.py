@@ -7,7 +7,7 @@ import torch
 
 import mno_ext as mno
 from mno_ext.models import MODELS, ConvBranch
-from mno_ext.problems import FAMILIES, generate
+from mno_ext.problems import PDE_FAMILIES, generate
 from mno_ext.training.defaults import new_model
 from mno_ext.training.structure import affine_rank
 
@@ -111,7 +111,7 @@ def test_only_smooth_outputs_get_slower_features_and_no_periodic_axis_does():
     assert slowest(mno.Dataset(alpha=alpha, x=x, y=with_a_jump)) == [0.5, 0.5]
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "integral"])
+@pytest.mark.parametrize("family", PDE_FAMILIES)
 def test_the_generated_equations_keep_their_fast_features(family):
     assert slowest(generate(family, tasks=4, inputs=4, seed=0)) == [0.5, 0.5]
 

@@ -42,12 +42,14 @@ def info(arguments: Namespace) -> int:
 def generate(arguments: Namespace) -> None:
     """Solve a benchmark family and write a data file."""
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    with tqdm(desc="Solving", total=arguments.tasks * arguments.inputs, delay=1) as bar:
+    family = problems.FAMILIES[arguments.family].at_resolution(arguments.resolution)
+    tasks, inputs = family.counts(arguments.tasks, arguments.inputs)
+    with tqdm(desc="Solving", total=tasks * inputs, delay=1) as bar:
         shapes = write_samples(
-            problems.FAMILIES[arguments.family],
+            family,
             arguments.out,
-            n_alpha=arguments.tasks,
-            n_u=arguments.inputs,
+            n_alpha=tasks,
+            n_u=inputs,
             seed=arguments.seed,
             out_of_distribution=arguments.out_of_distribution,
             overwrite=arguments.overwrite,

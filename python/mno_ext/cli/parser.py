@@ -77,8 +77,12 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command(commands.generate)
     sub.add_argument("family", metavar="FAMILY", choices=FAMILIES, help="one of %(choices)s")
-    sub.add_argument("--tasks", metavar="A", type=count, default=200, help="default: 200")
-    sub.add_argument("--inputs", metavar="I", type=count, default=50, help="per task; default: 50")
+    usual = "default: as in the family's benchmark"
+    sub.add_argument("--tasks", metavar="A", type=count, help=usual)
+    sub.add_argument("--inputs", metavar="I", type=count, help=f"per task; {usual}")
+    sub.add_argument(
+        "--resolution", metavar="N", type=count, help="the same samples, at N points an axis"
+    )
     sub.add_argument(
         "--out-of-distribution", action="store_true", help="draw wider or rougher tasks"
     )

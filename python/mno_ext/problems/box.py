@@ -13,15 +13,29 @@ MAX_GRID_POINTS = 2**24
 
 
 class Box:
-    """The uniform distribution on `[low_1, high_1] x ... x [low_d, high_d]`."""
+    """The uniform distribution on `[low_1, high_1] x ... x [low_d, high_d]`.
 
-    def __init__(self, low: float | Sequence[float], high: float | Sequence[float]) -> None:
+    Along the axes for which `log` is true, the logarithm is uniform instead.
+    """
+
+    def __init__(
+        self,
+        low: float | Sequence[float],
+        high: float | Sequence[float],
+        *,
+        log: bool | Sequence[bool] = False,
+    ) -> None:
         self.low = torch.tensor(np.array(low, dtype=np.float64, ndmin=1))
         self.high = torch.tensor(np.array(high, dtype=np.float64, ndmin=1))
         if self.low.ndim != 1 or self.low.shape != self.high.shape or not len(self.low):
             raise ValueError(f"low and high must give one number per axis; got {low} and {high}")
         if not (self.width.isfinite() & (self.width >= 0)).all():
             raise ValueError(f"low and high must be finite with low <= high; got {low} and {high}")
+        self.log = torch.tensor(np.array(log, ndmin=1))
+        if self.log.dtype != torch.bool or self.log.shape not in ((1,), (self.dim,)):
+            raise ValueError(f"log must be True or False, or one of those per axis; got {log}")
+        if (self.log & (self.low <= 0)).any():
+            raise ValueError(f"a logarithmic axis needs low above zero; got {low}")
 
     @classmethod
     def around(cls, centre: Sequence[float], fraction: float) -> "Box":
@@ -41,7 +55,7 @@ class Box:
 
     def draw(self, rng: np.random.Generator, count: int) -> Tensor:
         """Draw `count` independent vectors, `(count, d)` in float64."""
-        return self.low + self.width * torch.from_numpy(rng.random((count, self.dim)))
+        return self._place(torch.from_numpy(rng.random((count, self.dim))))
 
     def grid(self, *counts: int, centres: bool = False) -> Tensor:
         """Regular points `(*counts, d)` that include both ends, or else lie at cell centres."""
@@ -54,7 +68,14 @@ class Box:
         for size in sizes:
             index = torch.arange(size, dtype=torch.float64)
             axes.append((index + 0.5) / size if centres or size == 1 else index / (size - 1))
-        return self.low + self.width * torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
+        return self._place(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1))
+
+    def _place(self, fractions: Tensor) -> Tensor:
+        linear = self.low + self.width * fractions
+        if not self.log.any():
+            return linear
+        return torch.where(self.log, self.low ** (1 - fractions) * self.high**fractions, linear)
 
     def __repr__(self) -> str:
-        return f"Box({self.low.tolist()}, {self.high.tolist()})"
+        log = f", log={self.log.tolist()}" if self.log.any() else ""
+        return f"Box({self.low.tolist()}, {self.high.tolist()}{log})"

@@ -64,9 +64,10 @@ def test_no_training_sample_is_marked(kind):
 def test_of_the_generated_families(family):
     def draw(tasks, seed, **options):  # the support does not depend on the solutions
         problem = FAMILIES[family]
-        unsolved = lambda alpha, u, x: torch.zeros(len(alpha), x.shape[-2])  # noqa: E731
+        unsolved = lambda alpha, u, x: torch.zeros(len(u), x.shape[-2])  # noqa: E731
         problem = dataclasses.replace(problem, operator=unsolved)
-        return mno.problems.sample(problem, n_alpha=tasks, n_u=5, n_x=20, seed=seed, **options)
+        tasks, inputs = problem.counts(tasks, 5)
+        return mno.problems.sample(problem, n_alpha=tasks, n_u=inputs, n_x=20, seed=seed, **options)
 
     test = draw(100, 99)
     for tasks in (20, 200):

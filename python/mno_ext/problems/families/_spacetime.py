@@ -7,7 +7,8 @@ from torch import Tensor
 from ...schema import Quantity, Schema
 from ..box import Box
 from ..functions import FunctionDistribution, GaussianField, Rescaled, Sines
-from ..problem import Distribution, Operator, Problem
+from ..problem import Distribution, Operator
+from .family import Family
 
 LENGTH = 2.0  # the period in x
 DURATION = 2.0
@@ -53,6 +54,11 @@ class Profile(Rescaled):
         return super().evaluate(parameters, points).clamp(min=0)
 
 
+def _grids(cells: int) -> tuple[Tensor, Tensor]:
+    centres = LINE.grid(cells, centres=True)
+    return centres, torch.cartesian_prod(TIMES[:, 0], centres[:, 0]).view(len(TIMES), cells, 2)
+
+
 def pde_family(
     operator: Operator,
     *,
@@ -61,18 +67,19 @@ def pde_family(
     ood_alpha: Distribution,
     alpha_sensors: Tensor | None = None,
     along: str = "x",
-) -> Problem:
+) -> Family:
     """A problem on `(t, x)` in [0, 2]^2 whose input is an initial condition of two sines.
 
     Parameters are called a1, a2 and so on. A coefficient is called a, and varies `along` t or x.
     """
     numbers = [f"a{number + 1}" for number in range(alpha.dim)]
     task = numbers if alpha_sensors is None else Quantity("a", axes=[along])
-    return Problem(
+    return Family(
         operator=operator,
         description=description,
         domain=Box([0, 0], [DURATION, LENGTH]),
-        grid=torch.cartesian_prod(TIMES[:, 0], CENTRES[:, 0]).view(len(TIMES), CELLS, 2),
+        grid=_grids(CELLS)[1],
+        grids=_grids,
         alpha=alpha,
         ood_alpha=ood_alpha,
         alpha_sensors=alpha_sensors,

@@ -35,13 +35,31 @@ def integrate(
     frames = now.new_empty(len(now), steps + 1, now.shape[1])
     frames[:, 0] = now
     for step in range(1, steps + 1):
-        # The state and the four slopes are all carried to the middle of the step.
-        middle = half * state
-        k1 = half * forcing(now)
-        k2 = forcing(field(middle.add(k1, alpha=dt / 2)))
-        k3 = forcing(field(middle.add(k2, alpha=dt / 2)))
-        k4 = forcing(field(middle.add(k3, alpha=dt).mul_(half)))
-        middle.add_(k1, alpha=dt / 6).add_(k2.add_(k3), alpha=dt / 3)
-        state = middle.mul_(half).add_(k4, alpha=dt / 6)
+        state = _step(state, forcing(now), lambda stage: forcing(field(stage)), half, dt)
         frames[:, step] = now = field(state)
     return frames
+
+
+def advance(
+    state: Tensor, linear: Tensor, slope: Callable[[Tensor], Tensor], duration: float, steps: int
+) -> Tensor:
+    """The solution of `state' = linear * state + slope(state)` after `duration`, by that method."""
+    dt = duration / steps
+    half = torch.exp(linear * (dt / 2)).to(state.dtype)
+    for _ in range(steps):
+        state = _step(state, slope(state), slope, half, dt)
+    return state
+
+
+def _step(
+    state: Tensor, first: Tensor, slope: Callable[[Tensor], Tensor], half: Tensor, dt: float
+) -> Tensor:
+    """One step, given the `first` slope and the linear part's factor for `half` a step."""
+    # The state and the four slopes are all carried to the middle of the step.
+    middle = half * state
+    k1 = half * first
+    k2 = slope(middle.add(k1, alpha=dt / 2))
+    k3 = slope(middle.add(k2, alpha=dt / 2))
+    k4 = slope(middle.add(k3, alpha=dt).mul_(half))
+    middle.add_(k1, alpha=dt / 6).add_(k2.add_(k3), alpha=dt / 3)
+    return middle.mul_(half).add_(k4, alpha=dt / 6)

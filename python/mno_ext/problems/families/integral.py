@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..box import Box
 from ..functions import Functions, Sines
-from ..problem import Problem
+from .family import Family
 
 _UNIT = Box(0, 1)
 
@@ -43,7 +43,7 @@ def _waves(functions: Functions) -> Tensor:
     return torch.stack([amplitude.T, phase.T, wavevector[..., 0].T], 1)[..., None]
 
 
-FAMILY = Problem(
+FAMILY = Family(
     operator=solve,
     description="the integral from 0 to x of alpha(x - s) u(s) ds",
     domain=_UNIT,
@@ -53,4 +53,5 @@ FAMILY = Problem(
     alpha_sensors=_UNIT.grid(32),
     u=Sines(terms=3, max_frequency=4, period=2.0),
     u_sensors=_UNIT.grid(32),
+    grids=lambda size: (_UNIT.grid(size), _UNIT.grid(2 * size)),
 )
