@@ -1,101 +1,146 @@
-"""Test error of each model on the PDE families at equal time; docs/accuracy.md has the method."""
+"""Test error of our models and their peers at equal time; docs/accuracy.md has the method.
+
+python bench/accuracy.py --families rough-burgers darcy vorticity --seconds 60
+python bench/accuracy.py --data train.npz test.npz --seconds 60
+"""
 
 import argparse
+import contextlib
 import importlib.util
-import subprocess
+import multiprocessing
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
+from timing import print_row
 
 import mno_ext as mno
 from mno_ext.analysis import PredictionWarning
 from mno_ext.models import MODELS
-from mno_ext.problems import PDE_FAMILIES, generate
+from mno_ext.problems import FAMILIES, PDE_FAMILIES, generate
 
-PEER = "deepxde"
+DEFAULT = "default"  # whatever `fit` chooses
+PEERS = {"deepxde": "deepxde", "fno": "neuralop", "fno-soap": "neuralop"}  # with their packages
 TRAIN_SEED, TEST_SEED, OUT_OF_DISTRIBUTION_SEED = 0, 1, 2
 
+Errors = dict[str, list[float]]  # for each model, on each test file
 
-def data_files(family: str, options: argparse.Namespace, folder: Path) -> list[Path]:
-    """The training, test and out-of-distribution files, made unless `folder` has them."""
-    paths = []
-    for seed in (TRAIN_SEED, TEST_SEED, OUT_OF_DISTRIBUTION_SEED):
-        tasks = options.tasks if seed == TRAIN_SEED else options.test_tasks
-        path = folder / f"{family}_{tasks}x{options.inputs}_seed{seed}.npz"
+
+def data_files(name: str, options: argparse.Namespace, folder: Path) -> list[Path]:
+    """The training, test and any out-of-distribution file, made unless `folder` has them."""
+    family, paths = FAMILIES[name], []
+    seeds = [TRAIN_SEED, TEST_SEED] + [OUT_OF_DISTRIBUTION_SEED] * (family.ood_alpha is not None)
+    for seed in seeds:
+        tasks, inputs = family.train if seed == TRAIN_SEED else family.test
+        if family.alpha is not None:
+            tasks = (options.tasks if seed == TRAIN_SEED else options.test_tasks) or tasks
+        inputs = options.inputs or inputs
+        path = folder / f"{name}_{tasks}x{inputs}_seed{seed}.npz"
         if not path.exists():
             wider = seed == OUT_OF_DISTRIBUTION_SEED
-            size = {"tasks": tasks, "inputs": options.inputs}
-            mno.save_data(generate(family, **size, seed=seed, out_of_distribution=wider), path)
+            data = generate(name, tasks=tasks, inputs=inputs, seed=seed, out_of_distribution=wider)
+            mno.save_data(data, path)
         paths.append(path)
     return paths
 
 
 def own_errors(model: str, files: list[Path], seconds: float) -> list[float]:
-    fitted = mno.fit(mno.load_data(files[0]), model, seconds=seconds, progress=False)
+    warnings.simplefilter("ignore", PredictionWarning)  # one test set extrapolates on purpose
+    choice = [] if model == DEFAULT else [model]
+    fitted = mno.fit(mno.load_data(files[0]), *choice, seconds=seconds, progress=False)
     return [mno.evaluate(fitted, mno.load_data(file)).relative_l2["mean"] for file in files[1:]]
 
 
-def peer_errors(files: list[Path], seconds: float) -> list[float]:
-    """Importing DeepXDE changes torch's global defaults, so it gets a process of its own."""
-    script = Path(__file__).with_name("accuracy_deepxde.py")
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "errors.npy")
-        arguments = [sys.executable, script, seconds, torch.get_num_threads(), out, *files]
-        subprocess.run(list(map(str, arguments)), check=True, stdout=subprocess.DEVNULL)
-        return list(np.load(out))
+def errors(model: str, files: list[Path], seconds: float, threads: int) -> list[float]:
+    """Train on the first file and test on the others. Importing a peer changes torch's defaults."""
+    torch.set_num_threads(threads)
+    with contextlib.redirect_stdout(sys.stderr):
+        if model == "deepxde":
+            return importlib.import_module("accuracy_deepxde").errors(files, seconds)
+        if model in PEERS:
+            optimiser = "soap" if model == "fno-soap" else "adamw"
+            return importlib.import_module("accuracy_fno").errors(optimiser, files, seconds)
+        return own_errors(model, files, seconds)
 
 
-def table(rows: dict[str, dict[str, list[float]]], models: list[str], column: int) -> str:
-    lines = [["Family", *models], ["---"] * (len(models) + 1)]
-    for family, errors in rows.items():
-        lines.append([f"`{family}`", *(f"{100 * errors[model][column]:.3g}" for model in models)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def compare(name: str, files: list[Path], options: argparse.Namespace) -> Errors:
+    """Run the models in turn, each in a fresh process."""
+    found = {}
+    for model in options.models:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            job = process.submit(errors, model, files, options.seconds, torch.get_num_threads())
+            found[model] = job.result()
+        print(f"{name}, {model}:", ", ".join(f"{e:.3%}" for e in found[model]), flush=True)
+    return found
+
+
+def print_table(rows: dict[str, Errors], models: list[str], test: int) -> None:
+    """The errors on one test file, and each peer's over that of the first of our models."""
+    ours = next((model for model in models if model not in PEERS), None)
+    peers = [model for model in models if model in PEERS and ours]
+    print_row("Data", *models, *(f"{peer} / {ours}" for peer in peers), header=True)
+    for name, found in rows.items():
+        cells = [f"{100 * found[model][test]:.3g}" for model in models]
+        ratios = [f"{found[peer][test] / found[ours][test]:.2f}x" for peer in peers]
+        print_row(f"`{name}`", *cells, *ratios)
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--families", nargs="+", choices=PDE_FAMILIES, default=list(PDE_FAMILIES))
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, PEER], help="default: all")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=[])
+    parser.add_argument(
+        "--data",
+        nargs=2,
+        metavar=("TRAIN", "TEST"),
+        type=Path,
+        action="append",
+        default=[],
+        help="data files; may be repeated. With neither these nor --families, the five smooth ones",
+    )
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        choices=[DEFAULT, *MODELS, *PEERS],
+        help="default: `default`, with DeepXDE on the five smooth families, or else both FNOs",
+    )
     parser.add_argument("--seconds", type=float, default=300, help="for each fit")
-    parser.add_argument("--tasks", type=int, default=200)
-    parser.add_argument("--test-tasks", type=int, default=80)
-    parser.add_argument("--inputs", type=int, default=50, help="for each task")
+    for count in ("--tasks", "--test-tasks", "--inputs"):
+        parser.add_argument(count, type=int, help="default: the family's own")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the data between runs")
     options = parser.parse_args()
-    has_peer = importlib.util.find_spec(PEER) is not None
-    if not has_peer and options.models is None:
-        print("DeepXDE is left out; `pip install deepxde` adds it.", file=sys.stderr)
-    options.models = options.models or [*MODELS, *[PEER] * has_peer]
-    if PEER in options.models and not has_peer:
-        parser.error("DeepXDE is not installed; run `pip install deepxde`")
+    if not options.data:
+        options.families = options.families or list(PDE_FAMILIES)
+    for pair in options.data:
+        if not all(path.is_file() for path in pair):
+            parser.error(f"--data needs two files that exist; got {pair[0]} and {pair[1]}")
+    smooth = not options.data and set(options.families) <= set(PDE_FAMILIES)
+    options.models = options.models or [DEFAULT, *(["deepxde"] if smooth else ["fno", "fno-soap"])]
+    for model in options.models:
+        if model in PEERS and importlib.util.find_spec(PEERS[model]) is None:
+            parser.error(f'{model} is not installed; run `pip install ".[bench]"` or give --models')
     return options
 
 
 def main() -> None:
     options = parse_options()
-    warnings.simplefilter("ignore", PredictionWarning)  # one test set extrapolates on purpose
-    rows: dict[str, dict[str, list[float]]] = {}
+    rows: dict[str, Errors] = {}
     for family in options.families:
-        rows[family] = {}
         with tempfile.TemporaryDirectory() as scratch:
             folder = options.cache or Path(scratch)
             folder.mkdir(parents=True, exist_ok=True)
-            files = data_files(family, options, folder)
-            for model in options.models:
-                inside, outside = rows[family][model] = (
-                    peer_errors(files, options.seconds)
-                    if model == PEER
-                    else own_errors(model, files, options.seconds)
-                )
-                print(f"{family}, {model}: {inside:.3%}, {outside:.3%} outside", flush=True)
+            rows[family] = compare(family, data_files(family, options, folder), options)
+    for files in options.data:
+        rows[str(files[1])] = compare(str(files[1]), files, options)
     setting = f"{options.seconds:g} s a fit, {torch.get_num_threads()} thread(s)"
-    for column, where in enumerate(("in", "out of")):
-        print(f"\nMean relative L2 error in %, {where} distribution ({setting})\n")
-        print(table(rows, options.models, column))
+    for test, where in enumerate(("in", "out of")):
+        if tested := {name: row for name, row in rows.items() if row[options.models[0]][test:]}:
+            print(f"\nMean relative L2 error in %, {where} distribution ({setting})\n")
+            print_table(tested, options.models, test)
 
 
 if __name__ == "__main__":

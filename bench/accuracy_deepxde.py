@@ -1,14 +1,15 @@
-"""DeepXDE's MIONet for bench/accuracy.py. Arguments: SECONDS THREADS OUT TRAIN TEST...
+"""DeepXDE's MIONet, for bench/accuracy.py.
 
 It gets what helps our own models and that DeepXDE can express: scaled data, Fourier features,
 GELU, batches of samples and of points, a rate that decays to zero with the clock, and our
 optimiser. Each setting gets the whole time, and the tasks that `fit` holds out choose among them.
-OUT gets the test errors of the best; stderr also gets those of the best for each optimiser.
+The result is the test errors of the best; stderr also gets those of the best for each optimiser.
 """
 
 import os
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,13 +83,13 @@ class Clock(dde.callbacks.Callback):
         self.model.stop_training = self.rate(0) == 0
 
 
-def read(path: str) -> Arrays:
+def read(path: Path) -> Arrays:
     with np.load(path) as file:
         alpha, u, x, y = (file[name].astype(np.float32) for name in ("alpha", "u", "x", "y"))
     return [alpha.repeat(u.shape[1], 0), u.reshape(-1, u.shape[2]), x, y.reshape(-1, len(x))]
 
 
-def read_split(path: str) -> list[Arrays]:
+def read_split(path: Path) -> list[Arrays]:
     """The training and validation samples that `fit` takes from this file."""
     split = split_data(mno.load_data(path))
     alpha, u, x, y = read(path)
@@ -132,25 +133,21 @@ def error(predict: Predictor, data: Arrays) -> float:
     return float(np.nan_to_num(errors.mean(), nan=np.inf))
 
 
-def main() -> None:
-    seconds, threads, out, path, *tests = sys.argv[1:]
-    torch.set_num_threads(int(threads))
+def errors(files: list[Path], seconds: float) -> list[float]:
+    """Train on the first file, and return the error on each of the others."""
+    path, *tests = files
     torch.set_flush_denormal(True)  # as our kernels do
     torch.optim.Adam([torch.zeros(1)])  # its slow first import is start-up, not training
     data, held_out = read_split(path)
     models, validation = {}, {}
     for setting in SETTINGS:
-        models[setting] = train(setting, data, float(seconds))
+        models[setting] = train(setting, data, seconds)
         validation[setting] = error(models[setting], held_out)
         print(f"{setting}: {validation[setting]:.3%} on validation", file=sys.stderr)
 
     best: dict[str, list[float]] = {}  # the test errors of each optimiser, the better one first
     for setting in sorted(SETTINGS, key=validation.__getitem__):
         if setting.optimiser not in best:
-            errors = best[setting.optimiser] = [error(models[setting], read(t)) for t in tests]
-            print(f"Chose {setting}:", *(f"{each:.3%}" for each in errors), file=sys.stderr)
-    np.save(out, next(iter(best.values())))
-
-
-if __name__ == "__main__":
-    main()
+            found = best[setting.optimiser] = [error(models[setting], read(t)) for t in tests]
+            print(f"Chose {setting}:", *(f"{each:.3%}" for each in found), file=sys.stderr)
+    return next(iter(best.values()))
