@@ -9,7 +9,7 @@ import numpy as np
 
 from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match
 from mno_ext.data.formats.arrays import Array
-from mno_ext.data.formats.tables import ROWS, run_of
+from mno_ext.data.formats.tables import run_of
 
 # Up to this many numbered names are different things, as X_train0 and X_train1 are.
 FEW = 3
@@ -31,20 +31,19 @@ class Entry:
 
     def seems_finite(self) -> bool:
         """As far as the listing shows."""
-        return bool(self.array.problem or np.isfinite(_probe(self.array)).all())
+        return bool(self.array.problem or np.isfinite(probe(self.array)).all())
 
     def describe(self) -> tuple[str, str, str, str]:
         """Name, shape, type, and the values or what stands in the way of reading them."""
         array, count = self.array, len(self.matches)
-        dims = (
-            array.dims if array.dims and ROWS not in array.dims and "@" not in self.name else None
-        )
+        is_own = array.dims and not array.dims[0].startswith("(") and "@" not in self.name
+        dims = array.dims if is_own else None
         sizes = [f"{dims[k]}={size}" if dims else str(size) for k, size in enumerate(array.shape)]
         shape = f"{count} x " * (count > 1) + f"({', '.join(sizes)})"
         shape += " and others" * any(match.array.shape != array.shape for match in self.matches)
         if array.problem:
             return self.name, shape, "", array.problem
-        values, is_complex = _probe(array), array.dtype.kind == "c"
+        values, is_complex = probe(array), array.dtype.kind == "c"
         finite = values[np.isfinite(values)]
         ends = dict.fromkeys(
             f"{end:.6g}" for end in ((finite.min(), finite.max()) if finite.size else ())
@@ -61,7 +60,7 @@ class Entry:
         return self.name, shape, array.dtype.name, ", ".join(remarks)
 
 
-def _probe(array: Array) -> np.ndarray:
+def probe(array: Array) -> np.ndarray:
     """All the values of a small array, or a box from the middle of a large one, as float64."""
     widths = list(array.shape)
     while math.prod(widths) > PROBE_VALUES:

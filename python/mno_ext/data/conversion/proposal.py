@@ -11,12 +11,12 @@ from pathlib import Path
 from mno_ext.data.conversion.catalog import FILENAME, Catalog
 from mno_ext.data.conversion.listing import entries
 from mno_ext.data.conversion.recognisers import recognise
-from mno_ext.data.conversion.recognisers.contents import Contents, Reading
+from mno_ext.data.conversion.recognisers.contents import Contents, Doubt, Reading
 from mno_ext.data.conversion.recognisers.names import ID, kind
 from mno_ext.data.conversion.specs import ROW, as_arguments, is_point_axis
 from mno_ext.data.files import IN_MEMORY_BYTES, NAMES, listed, load_data, standard_arrays
 from mno_ext.data.formats.arrays import PICKLED, ReadOptions
-from mno_ext.data.formats.tables import ROWS
+from mno_ext.data.formats.dialect import ROWS, SOLUTIONS
 from mno_ext.data.screening import screened
 
 _BLANKS = shlex.split("--alpha <parameters> --u <functions> --x <coordinates> --y <outputs>")
@@ -93,10 +93,14 @@ def inspect(
                 result.layout = "a standard layout, but training will stop at the bad runs below"
                 result.notes += flaws
             return result
-        elif (not is_standard or doubts) and (recognised := recognise(contents)):
+        elif (not is_standard or doubts) and (recognised := _recognised(contents, result)):
             result.layout, reading = recognised
-            result.commands.append(converting(as_arguments(reading.specs)))
+            result.commands.append(converting([*as_arguments(reading.specs), *reading.options]))
             result.notes += _notes(contents, reading)
+            describing = {name for name in reading.structure if "/" in name and "@" in name}
+            result.arrays = [row for row in result.arrays if row[0] not in describing]
+            if "--mask-missing" in reading.options or any(s.role == "mask" for s in reading.specs):
+                return result
         else:
             result.template = converting(_BLANKS)
             result.notes += _hints(contents)
@@ -107,6 +111,14 @@ def inspect(
         if flawed := [entry.name for entry in found if not entry.seems_finite()]:
             result.notes.append(_NOT_FINITE.format(listed(flawed)))
     return result
+
+
+def _recognised(contents: Contents, result: Inspection) -> tuple[str, Reading] | None:
+    try:
+        return recognise(contents)
+    except Doubt as doubt:
+        result.notes.append(str(doubt))
+        return None
 
 
 def _flaws(path: str) -> list[str]:
@@ -134,13 +146,14 @@ def _is_standard(contents: Contents) -> bool:
 def _notes(contents: Contents, reading: Reading) -> list[str]:
     notes = list(reading.notes)
     placed = {name for spec in reading.specs if spec.role == "x" for name in spec.axis_names}
+    placed |= {word.partition("=")[0] for word in reading.options}
     axes = dict.fromkeys(n for spec in reading.specs if spec.role == "y" for n in spec.axis_names)
     if free := [name for name in axes if is_point_axis(name) and name not in (*placed, ROW)]:
         notes.append(
             f"There are no coordinates along {', '.join(free)}, so point j of n is at j / n. Data "
             f"at another resolution will need --grid {' '.join(f'{n}=START:STOP' for n in free)}."
         )
-    if unused := contents.unused([spec.name for spec in reading.specs]):
+    if unused := contents.unused([*(spec.name for spec in reading.specs), *reading.structure]):
         notes.append(f"Not used: {listed(unused)}.")
     return notes
 
@@ -148,7 +161,7 @@ def _notes(contents: Contents, reading: Reading) -> list[str]:
 def _hints(contents: Contents) -> list[str]:
     found = contents.entries.values()
     arrays = [entry.array for entry in found if entry.array.size > 1]
-    tables = [array for array in arrays if ROWS in (array.dims or ())]
+    tables = [a for a in arrays if ROWS in (a.dims or ()) and SOLUTIONS not in (a.dims or ())]
     columns = [array for array in tables if len(array.shape) == 1 or array.entries]
     hints = {
         _ROLES_HINT: True,

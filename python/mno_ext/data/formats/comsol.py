@@ -19,7 +19,7 @@ import numpy as np
 from mno_ext.data.formats.arrays import Array, Index, ReadOptions, Refused, in_memory, unreadable
 from mno_ext.data.formats.dialect import ROWS, SOLUTIONS, Dialect
 
-COORDINATES = "@coordinates"  # how many of the first columns give a node's position
+COORDINATES = "@coordinates"  # marks an export; its `entries` are the columns of the positions
 TIMES = "(times)"
 _TIME_NAMES = ("t", "Time", "Temps", "Zeit", "Tiempo", "Tempo", "时间", "時間")
 _VERSION = re.compile(r"%\s*Version\W+COMSOL")
@@ -55,7 +55,7 @@ def find_export(path: Path, options: ReadOptions) -> Export | None:
         raise Refused("is in COMSOL's grid or sectionwise form; export it as a spreadsheet")
     if not row:
         raise Refused("is a COMSOL export without values")
-    facts = dict(fact.groups() for line in head[:-1] if (fact := _FACT.fullmatch(line)))
+    facts = {fact[1]: fact[2] for line in head[:-1] if (fact := _FACT.fullmatch(line))}
     delimiter = options.delimiter or next((mark for mark in ";|:\t," if mark in row), " ")
     width = len(row.split() if delimiter == " " else row.rstrip(delimiter).split(delimiter))
     nodes, expressions = (int(facts.get(key, 0)) for key in ("Nodes", "Expressions"))
@@ -128,7 +128,8 @@ def gathered(
         yield from arrays
         return
     yield from ((name, replace(array, listed=" @ " not in name)) for name, array in arrays)
-    yield COORDINATES, replace(in_memory(np.array(export.coordinates)), listed=False)
+    positions = tuple(export.dialect.titles[: export.coordinates])
+    yield COORDINATES, replace(in_memory(np.zeros(())), entries=positions, listed=False)
     titles = [title.partition(" @ ") for title in export.dialect.titles]
     try:
         settings = {text: _setting(text) for _, at, text in titles if at}

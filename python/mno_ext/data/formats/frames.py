@@ -35,7 +35,7 @@ def save_sheet(path: Path, sheet: str | None, out: Path) -> None:
             if sheet is not None and sheet not in titles:
                 raise Refused(f"has no sheet {sheet!r}, only {', '.join(map(repr, titles))}")
             wanted = titles if sheet is None else [sheet]
-            sheets = book.parse(wanted, header=None, dtype=object, na_filter=False)
+            sheets = pandas.read_excel(book, wanted, header=None, dtype=object, na_filter=False)
     filled = {title: cells for title, cells in sheets.items() if cells.size}
     if len(filled) > 1:
         raise Refused(f"has the sheets {', '.join(map(repr, filled))}; choose one with --sheet")

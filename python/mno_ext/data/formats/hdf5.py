@@ -143,6 +143,23 @@ def unwritten_and_unmarked(path: Path) -> set[str]:
     return names
 
 
+def text_attributes(path: Path) -> dict[str, list[str]]:
+    """Those of the file and its groups, each as a list, under names like `group@key`."""
+    import h5py
+
+    found = {}
+
+    def note(name: str, node: Any) -> None:
+        for key in node.attrs if isinstance(node, h5py.Group) else ():
+            if node.attrs.get_id(key).dtype.kind in "OS":
+                found[f"{name}@{key}"] = list(map(text, np.ravel(node.attrs[key])))
+
+    with h5py.File(path, "r") as file:
+        note("", file)
+        file.visititems(note)
+    return found
+
+
 def _attributes(name: str, node: Any) -> Iterator[tuple[str, Array]]:
     for key in node.attrs:
         stored = node.attrs.get_id(key)

@@ -17,6 +17,7 @@ _NAMES = {
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # Each of these may hold several parameters. Any other parameter is one number for a sample.
 LISTS = ("alpha", "mu", "params", "parameters")
+FIRST_STATE = "The input function is the output at its first time."
 _UNIT = re.compile(r"\s*\[[^][\0]*\]$|\s+\([^()\0]*\)$")
 
 

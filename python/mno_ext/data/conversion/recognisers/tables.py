@@ -1,9 +1,11 @@
 """Tables in which every column has a conventional name."""
 
+import re
+
 import numpy as np
 
 from mno_ext.data.conversion.catalog import FILENAME
-from mno_ext.data.conversion.recognisers.contents import Contents, Reading, spec
+from mno_ext.data.conversion.recognisers.contents import MAX_CHANNELS, Contents, Reading, spec
 from mno_ext.data.conversion.recognisers.names import ID
 from mno_ext.data.conversion.recognisers.roles import Roles, roles_of
 from mno_ext.data.conversion.specs import FILE, ROW, Spec
@@ -51,6 +53,19 @@ def wide(contents: Contents) -> Reading | None:
     if (np.diff(contents.catalog.find(header)[0].array.read()) != 1).any():
         specs.append(spec("x", header, "point"))
     return Reading([*specs, spec("y", roles.y, "sample", "point")])
+
+
+def pair(contents: Contents) -> Reading | None:
+    """Two tables without headers and with a row for each sample, named like `wing_inputs.dat` and
+    `wing_outputs.dat`. Many columns of inputs could as well be a function."""
+    matrices = [n for n, entry in contents.entries.items() if entry.array.dims == (ROWS, n)]
+    for inputs, outputs in (matrices, matrices[::-1]) if len(matrices) == 2 else ():
+        twins = [re.sub("input", "output", inputs), re.sub("Input", "Output", inputs)]
+        (rows, parameters), (samples, width) = contents.shape(inputs), contents.shape(outputs)
+        if outputs in twins and rows == samples and max(parameters, width) <= MAX_CHANNELS:
+            alpha = spec("alpha", inputs, "sample", "parameter")
+            return Reading([alpha, spec("y", outputs, "sample", "channel")])
+    return None
 
 
 def _roles(contents: Contents) -> Roles | None:
