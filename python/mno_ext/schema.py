@@ -1,5 +1,6 @@
 """What the columns of alpha, u, x and y mean. Datasets and fitted models both carry a schema."""
 
+import base64
 import json
 import math
 import re
@@ -11,6 +12,7 @@ import numpy as np
 
 INPUTS = ("alpha", "u")
 ROLES = (*INPUTS, "x", "y")
+_GEOMETRY = ("mesh", "domain")
 # `T [K]` or `T (K)`, but neither the index in `U[0]` nor the argument in `u(t)`.
 _UNIT_IN_NAME = re.compile(r"(.*?\S)(?:\s*\[(?!-?\d[-\d,]*\]$)([^][]+)\]|\s+\((.+)\))")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|training|test|testing|validation)(?![a-z])", re.I)
@@ -53,6 +55,7 @@ class Quantity:
             a grid. With `shape`, each may be any array that broadcasts to it.
         sensor_units: The units of those coordinates.
         moving: Whether the sensors differ from sample to sample, and so have no positions here.
+        transfer: If each run had its own sensors: how its values were moved onto these.
         is_field: Whether the values are one function or separate numbers. None lets `fit` tell.
         axes: The names of the axes of `shape`; for a coordinate, of the axis that it runs along.
         entries: The names of its columns; for a made-up coordinate, of the points.
@@ -67,6 +70,7 @@ class Quantity:
     sensors: Mapping[str, Any] = field(default_factory=dict)
     sensor_units: Mapping[str, str] = field(default_factory=dict)
     moving: bool = False
+    transfer: Mapping[str, Any] = field(default_factory=dict)
     is_field: bool | None = None
     axes: Sequence[str] = ()
     entries: Sequence[str] = ()
@@ -155,6 +159,8 @@ class Schema:
 
     `reading` holds the options with which `convert` read a solver's files. `samples` says where a
     dataset's samples came from: under a heading such as `file`, each name with its count.
+    `mesh` is the mesh that all the runs share, and `domain` describes a shape that changes between
+    them; docs/meshes.md lists the arrays of both.
     """
 
     alpha: Any = ()
@@ -163,6 +169,8 @@ class Schema:
     y: Any = ()
     reading: Mapping[str, Any] | None = None
     samples: Mapping[str, Sequence[tuple[str, int]]] = field(default_factory=dict)
+    mesh: Mapping[str, np.ndarray] | None = field(default=None, repr=False)
+    domain: Mapping[str, np.ndarray] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for role in ROLES:
@@ -216,13 +224,20 @@ class Schema:
     def to_dict(self) -> dict[str, Any]:
         found: dict[str, Any] = {role: [each.to_dict() for each in self[role]] for role in ROLES}
         found |= {"reading": self.reading, "samples": self.samples}
+        for name in _GEOMETRY:
+            found[name] = {key: _encoded(v) for key, v in (getattr(self, name) or {}).items()}
         return {name: value for name, value in found.items() if value}
 
     @classmethod
     def from_dict(cls, stored: Any) -> "Schema":
         try:
             roles = {role: [Quantity(**each) for each in stored.get(role, ())] for role in ROLES}
-            return cls(**stored | roles)
+            geometry = {
+                name: {key: _decoded(*values) for key, values in stored[name].items()}
+                for name in _GEOMETRY
+                if name in stored
+            }
+            return cls(**stored | roles | geometry)
         except (TypeError, AttributeError) as error:
             raise ValueError(f"the schema is damaged: {error}") from None
 
@@ -236,6 +251,15 @@ class Schema:
             return cls.from_dict(json.loads(stored.tobytes()))
         except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
             raise ValueError(f"the schema is damaged: {error}") from None
+
+
+def _encoded(values: np.ndarray) -> list[Any]:
+    """An array for JSON: its dtype, its shape, and its bytes in base64."""
+    return [values.dtype.str, list(values.shape), base64.b64encode(values.tobytes()).decode()]
+
+
+def _decoded(dtype: str, shape: list[int], text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
 
 
 def title(name: str, unit: str | None) -> str:

@@ -99,13 +99,13 @@ def test_an_input_at_other_sensors_is_interpolated(mno_shell, is_tall):
     )
 
 
-def test_sensors_that_differ_in_every_run_are_matched_by_position(mno_shell, any_model_will_do):
+def test_sensors_that_differ_in_every_run_are_moved_onto_common_ones(mno_shell, any_model_will_do):
     sets = [runs(1, seed, EVEN * (1 + seed / 10)) for seed in range(12)]
     for number, arrays in enumerate(sets):
         np.savez(f"{number:02}.npz", **arrays)
     files = " ".join(f"{number:02}.npz" for number in range(12))
     mno_shell(f"convert {files} {ARRAYS} --out data.npz")
-    assert np.array_equal(np.load("data.npz")["u"], np.vstack([each["u0"] for each in sets]))
+    assert mno.load_data("data.npz").schema.u[0].transfer["loss"] < 0.01
     mno_shell.train("data.npz")
     assert mno_shell.error(files) == mno_shell.error("data.npz")
     assert mno_shell.table("03.npz 01.npz")["file"].unique().tolist() == ["01.npz", "03.npz"]

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from mno_ext import analysis, ops, problems
 from mno_ext.analysis.prediction_files import write_predictions
+from mno_ext.analysis.prediction_meshes import write_meshes
 from mno_ext.analysis.studies.folder import FILES as STUDY_FILES
 from mno_ext.cli.loading import load_model, read_data
 from mno_ext.cli.outputs import (
@@ -17,8 +18,9 @@ from mno_ext.cli.outputs import (
     support_notes,
 )
 from mno_ext.data import load_data
+from mno_ext.data.formats.mesh_writer import SUFFIXES as MESH_SUFFIXES
 from mno_ext.data.screening import screened
-from mno_ext.models import self_check
+from mno_ext.models import Surrogate, self_check
 from mno_ext.problems.sampling import write_samples
 
 
@@ -85,6 +87,8 @@ def predict(arguments: Namespace) -> None:
         raise ValueError("give DATA, or the model's inputs as --set NAME=VALUE")
     model = load_model(arguments).to(arguments.device)
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    if arguments.out.suffix.lower() in MESH_SUFFIXES:
+        return _predict_meshes(model, arguments)
     data = read_data(model, arguments, outputs=False)
     shapes, cautions = write_predictions(model, data, arguments.out, arguments.overwrite)
     if arguments.out.suffix.lower() != ".csv":
@@ -92,6 +96,21 @@ def predict(arguments: Namespace) -> None:
     else:
         (rows,) = next(iter(shapes.values()))
         print(f"Wrote {arguments.out}: {rows:,} rows of {printable(', '.join(shapes))}")
+    for note in support_notes(cautions):
+        print(note)
+
+
+def _predict_meshes(model: Surrogate, arguments: Namespace) -> None:
+    try:
+        data = read_data(model, arguments, outputs=True)
+    except ValueError:  # the truth is not there
+        data = read_data(model, arguments, outputs=False)
+    written, cautions = write_meshes(
+        model, data, arguments.out, arguments.overwrite, arguments.data
+    )
+    first, *others = written
+    paths = f"{len(written)} files, {first} to {others[-1]}" if others else first
+    print(printable(f"Wrote {paths}: {', '.join(written[first])}"))
     for note in support_notes(cautions):
         print(note)
 

@@ -5,6 +5,7 @@ import os
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from mno_ext.data.conversion import Axis, ReadOptions, Request, parse_axis
 from mno_ext.data.conversion.specs import ARRAY_ROLES
 
 _MAX_LISTED = 60
+_MANY_FILES = 500  # the progress bar then shows at once
 _ARRAYS = """\
 Write NAME[AXIS,...], or NAME alone where the shapes allow one reading. Several arrays for one role
 are joined. An AXIS is a name, a name and a slice (t=1:), or an index that picks one entry (0).
@@ -75,6 +77,7 @@ def convert(arguments: Namespace) -> None:
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     request = Request(
         **{role: getattr(arguments, role) for role in ARRAY_ROLES},
+        key=arguments.key,
         sensors=arguments.sensors,
         labels={name: labels for name, *labels in arguments.labels},
         grids=dict(arguments.grid),
@@ -86,10 +89,13 @@ def convert(arguments: Namespace) -> None:
         rename=dict(arguments.rename),
         units=dict(arguments.unit),
     )
-    with tqdm(desc="Converting", unit=" samples", delay=2) as bar:
+    delay = 0 if len(arguments.files) >= _MANY_FILES else 2
+    with tqdm(desc="Reading", total=len(arguments.files), unit="", delay=delay) as bar:
 
-        def progress(done: int, total: int) -> None:
-            bar.total = total
+        def progress(stage: str, done: int, total: int) -> None:
+            bar.desc, bar.total = stage, total
+            if done < bar.n:
+                bar.n = bar.last_print_n = 0
             bar.update(done - bar.n)
 
         result = conversion.convert(
@@ -98,12 +104,15 @@ def convert(arguments: Namespace) -> None:
             request,
             ReadOptions(**read_options(arguments)),
             overwrite=arguments.overwrite,
-            progress=progress,
+            progress=partial(progress, "Converting"),
+            reading=partial(progress, "Reading"),
         )
     print(f"Wrote {arguments.out}:")
     _print_table(
         [(name, str(shape), result.origins[name]) for name, shape in result.shapes.items()]
     )
+    for note in result.notes:
+        print(printable(note))
 
 
 def _print_table(rows: list[Any]) -> None:
@@ -125,7 +134,7 @@ def _sensors(text: str) -> tuple[str, float]:
 
 def _command(subparsers: Any, run: Callable[[Namespace], None]) -> ArgumentParser:
     sub = add_command(subparsers, run, formatter_class=argparse.RawDescriptionHelpFormatter)
-    formats = ".npz, .npy, HDF5, MATLAB, netCDF, .pt or CSV"
+    formats = ".npz, .npy, HDF5, MATLAB, netCDF, .pt, a table, or a mesh: .vtu, .vtk, .xdmf, .pvd"
     sub.add_argument("files", metavar="FILE", nargs="+", type=Path, help=formats)
     return sub
 
@@ -141,13 +150,18 @@ def add_commands(subparsers: Any) -> None:
     for role, meaning in {
         "alpha": "the task: parameters, or a function",
         "u": "the input function",
-        "x": "coordinates; a point axis without any gets index / size",
+        "x": "coordinates; a mesh gives its own, and any other axis without them gets index / size",
         "y": "the outputs; not needed for prediction",
         "mask": "true at the points that count",
         "group": "the columns that tell which sample a row belongs to, or `file`",
         "sensors-at": "the positions of an input's sensors, where --x does not give them",
     }.items():
         add(f"--{role}", metavar="ARRAY", help=meaning, **several)
+    add(
+        "--key",
+        metavar="COLUMN",
+        help="pair a table's rows with the files, or another table's rows, that this column names",
+    )
     add(
         "--sensors",
         metavar="X=VALUE",

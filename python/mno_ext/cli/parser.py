@@ -24,6 +24,7 @@ from mno_ext.cli.options import (
     positive,
 )
 from mno_ext.cli.reading import add_files
+from mno_ext.data.formats.mesh_writer import SUFFIXES as MESH_SUFFIXES
 from mno_ext.data.formats.writer import HDF5_SUFFIXES
 from mno_ext.models import MODELS
 from mno_ext.problems import FAMILIES
@@ -40,8 +41,11 @@ def _sweep(text: str) -> tuple[str, list[float]]:
 
 
 def _prediction_file(text: str) -> Path:
-    if Path(text).suffix.lower() not in ("", ".csv", ".npz", *HDF5_SUFFIXES):
-        raise argparse.ArgumentTypeError(f"{text} must end in .csv, .npz, .h5 or .hdf5")
+    if Path(text).suffix.lower() not in ("", ".csv", ".npz", *HDF5_SUFFIXES, *MESH_SUFFIXES):
+        meshes = ", ".join(MESH_SUFFIXES)
+        raise argparse.ArgumentTypeError(
+            f"{text} must end in .csv, .npz, .h5 or .hdf5, or in {meshes}"
+        )
     return Path(text)
 
 
@@ -103,7 +107,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command(commands.predict)
     add_model(sub)
     add_files(sub, "*")
-    add_output(sub, "FILE", ".csv for a row a point, or .npz or .h5 for arrays", _prediction_file)
+    kinds = ".csv for a row a point; .npz or .h5 for arrays; .vtu, .vtk, .xdmf or .pvd for meshes"
+    add_output(sub, "FILE", kinds, _prediction_file)
     add_device(sub)
 
     sub = command(commands.study)

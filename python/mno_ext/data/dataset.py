@@ -16,10 +16,12 @@ from mno_ext.data.complex_data import real_arrays, with_both_parts
 from mno_ext.data.descriptions import DESCRIPTIONS, describe, sizes_of
 from mno_ext.data.duplicates import rounded_row_ids
 from mno_ext.data.formats.arrays import Array, blocks, in_memory
+from mno_ext.data.geometry.regridding import Regridding
+from mno_ext.data.geometry.runs import Run, Runs
 from mno_ext.data.layouts import as_mask, as_real, find_layout, non_finite, real_dtype
 from mno_ext.data.run_names import BadRuns, check_bad_runs, run_names
 from mno_ext.data.stored import OnDisk, read_rows
-from mno_ext.schema import Schema
+from mno_ext.schema import INPUTS, Schema
 
 # Values handled at once in a pass over the data: 8 MB as float64, so temporaries stay small.
 CHUNK_VALUES = 1 << 20
@@ -79,6 +81,7 @@ class Dataset:
     alpha_shape: tuple[int, ...] | None
     u_parts: tuple[int, ...] | None
     alpha_parts: tuple[int, ...] | None
+    runs: Runs | None = None  # what `mno convert` kept of each sample's own mesh and sensors
 
     def __init__(
         self,
@@ -137,18 +140,40 @@ class Dataset:
         return self.x.numpy() if self.shared_points else None
 
     def alignment_to(self, schema: Schema) -> Alignment:
-        return Alignment(self.schema, schema, points=self._shared_x())
+        return self._regridding(schema).alignment
+
+    def _regridding(self, schema: Schema) -> Regridding:
+        has_meshes = self.runs is not None and self.runs.has_meshes
+        return Regridding(self.schema, schema, has_meshes=has_meshes, points=self._shared_x())
 
     def aligned_to(self, schema: Schema) -> "Dataset":
         """The same samples, with the columns and sensors of `schema`. Arrays on disk stay there."""
-        alignment, data = self.alignment_to(schema), copy.copy(self)
+        regridding, data = self._regridding(schema), copy.copy(self)
+        alignment, moved = regridding.alignment, self._regridded(regridding)
         data.schema, sizes = alignment.schema, sizes_of(alignment.schema)
-        for name in alignment.changes:
-            setattr(data, name, self._changed(name, alignment))
+        for name in alignment.changes.keys() | moved.keys():
+            setattr(data, name, moved[name] if name in moved else self._changed(name, alignment))
             data._stored_ids = {}
             for label in {f"{name}_shape", f"{name}_parts"} & {*DESCRIPTIONS}:
                 setattr(data, label, sizes.get(label))
         return data
+
+    def _regridded(self, regridding: Regridding) -> dict[str, Tensor | None]:
+        """alpha and u, if they have to be made again from each run's own sensors or mesh."""
+        if not regridding.kept:
+            return {}
+        pieces = []
+        for samples in torch.arange(len(self)).split(max(1, CHUNK_VALUES // self.sample_values)):
+            roles = [role for role in INPUTS if getattr(self, role) is not None]
+            given = {role: self.read(role, self.rows_of(role, samples)).numpy() for role in roles}
+            runs = [self.runs[k] if self.runs else Run(None, {}) for k in samples.tolist()]
+            names = [run_names(self.schema, self.sample_shape, [k]) for k in samples.tolist()]
+            pieces.append(regridding(given, runs, names))
+        found = {k: torch.from_numpy(np.concatenate([p[k] for p in pieces])) for k in pieces[0]}
+        found = {role: values.unflatten(0, self.sample_shape) for role, values in found.items()}
+        if self.layout == "grouped" and "alpha" in found:
+            found["alpha"] = found["alpha"][:, 0]
+        return dict.fromkeys(INPUTS) | found
 
     def _changed(self, name: str, alignment: Alignment) -> Tensor | OnDisk:
         values = getattr(self, name)

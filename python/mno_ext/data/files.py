@@ -15,14 +15,16 @@ import torch
 from mno_ext.data.dataset import Dataset, Samples
 from mno_ext.data.descriptions import DESCRIPTIONS
 from mno_ext.data.formats.arrays import Array, check_memory
+from mno_ext.data.formats.arrays import in_memory as held
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.writer import VERSION, VERSION_KEY, ArrayWriter, write_arrays
+from mno_ext.data.geometry.runs import BYTES, SPANS, Runs
 from mno_ext.data.layouts import find_layout
 from mno_ext.data.run_names import BadRuns
 from mno_ext.data.stored import OnDisk
 
 _USERS_NAMES = (*Samples._fields, *DESCRIPTIONS)
-NAMES = (*_USERS_NAMES, "schema", "source_rows")
+NAMES = (*_USERS_NAMES, "schema", "source_rows", BYTES, SPANS)
 # Above this, the arrays of a format that can be read in pieces stay on disk.
 IN_MEMORY_BYTES = 512 << 20
 # Even then an array up to this size is loaded, unless it is y.
@@ -80,6 +82,7 @@ def has_schema(source: Source) -> bool:
 
 def _load(source: Source, in_memory: bool | None, bad_runs: BadRuns) -> Dataset:
     found, shapes = standard_arrays(source)
+    records, spans = found.pop(BYTES, None), found.pop(SPANS, None)
     shapes |= {name: found[name].shape for name in found.keys() & {"source_rows"}}
     sizes = {name: array.size * max(4, array.dtype.itemsize) for name, array in found.items()}
     if in_memory is None:
@@ -101,6 +104,10 @@ def _load(source: Source, in_memory: bool | None, bad_runs: BadRuns) -> Dataset:
         for name, array in found.items()
     }
     data = Dataset(**arrays, bad_runs=bad_runs)
+    if records is not None and spans is not None:
+        if not stays:
+            check_memory("the runs' own meshes and sensors", records.nbytes)
+        data.runs = Runs(records if stays else held(records.read()), spans.read(), len(data))
     absent, others = [name for name in ("alpha", "u") if name not in found], _other_names(source)
     if absent and others:
         message = f"{source.path} has no array {absent[0]}; ignoring {listed(others)}"
@@ -175,6 +182,8 @@ def save_data(data: Dataset, path: str | os.PathLike[str], overwrite: bool = Fal
         writer.put("schema", data.schema.to_bytes())
         if data.source_rows is not None:
             writer.put("source_rows", data.source_rows)
+        if data.runs is not None:
+            data.runs.write(writer)
 
 
 def copy_array(data: Dataset, name: str, writer: ArrayWriter) -> tuple[int, ...]:

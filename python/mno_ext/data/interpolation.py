@@ -104,12 +104,12 @@ def _along(given: np.ndarray, wanted: np.ndarray, name: str) -> Transfer:
         found = spline(3)
         if (FINE * gap > spacing).any():
             _check_resolved(found, spline(5 if len(given) > 5 else 1), f" along {name}")
-        return _limited(found, values, given, wanted, cell)
+        return limited(found, values, given, wanted, cell)
 
     return move
 
 
-def _limited(
+def limited(
     found: np.ndarray, values: np.ndarray, given: np.ndarray, wanted: np.ndarray, cell: np.ndarray
 ) -> np.ndarray:
     """A spline rings beside a jump. Let it leave the range of its two neighbours only where both

@@ -142,8 +142,8 @@ def test_tall_tables_that_need_more_said():
     data = converted(["a.csv"], alpha="nu", u="f", x="x", y="p", group="run")
     assert data.shared_points and data.u.shape == (3, 4) and data.y[2, 3] == 23
     Path("a.csv").write_text("\n".join(["run,nu,x,f,p", *rows[1:]]))
-    with pytest.raises(ValueError, match="same sensors in all"):
-        converted(["a.csv"], alpha="nu", u="f", x="x", y="p", group="run")
+    data = converted(["a.csv"], alpha="nu", u="f", x="x", y="p", group="run")
+    assert np.allclose(data.u[1], 1 + data.schema.u[0].sensors["x"] / 7)
 
 
 def test_labels_keep_their_spelling_and_their_order():

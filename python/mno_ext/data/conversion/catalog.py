@@ -8,7 +8,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -19,11 +19,14 @@ import numpy as np
 from mno_ext.data.files import listed
 from mno_ext.data.formats.arrays import Array, Index, ReadOptions, in_memory, unreadable
 from mno_ext.data.formats.complex_values import part_of, split_part
+from mno_ext.data.formats.meshes import MESH
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS, joined
 from mno_ext.schema import find_name
 
 FILENAME = "filename@"
+# Files that had to be parsed are kept in memory up to this size, and not parsed for every pass.
+KEPT_BYTES = 512 << 20
 UNNAMED = "number"  # after FILENAME, for the first number in a name that follows no word
 _UNSIGNED = r"\d+(?:[.,p]\d+|\.(?=[eE]-\d))?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
 _NAMED_NUMBER = re.compile(rf"([A-Za-z]+)[_=]?(-?{_UNSIGNED})(_\d+)?")
@@ -64,20 +67,31 @@ def _value(number: str) -> Decimal:
 class Catalog:
     """The arrays of the files, and the numbers in their names. Only files in use stay open."""
 
-    def __init__(self, paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str | os.PathLike[str]],
+        options: ReadOptions,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
         given = [Path(path) for path in paths]
         if len({path.resolve() for path in given}) < len(given):
             raise ValueError("a file is given twice")
-        self._given = given
+        self._given, self._given_paths = given, set(given)
         self.arrays: dict[Source, dict[str, Array]] = {}
         self._open: set[Source] = set()
-        for path in sorted(given, key=natural):
+        self._room = KEPT_BYTES
+        for done, path in enumerate(sorted(given, key=natural), 1):
             self.add(path, options)
+            progress(done, len(given))
 
     def add(self, path: Path, options: ReadOptions) -> None:
         source = Source(path, options)
         self.keep_open([source])
-        arrays = {name: self._reopening(source, name) for name in source.arrays}
+        is_parsed = source.format in ("table", MESH)  # so it is in memory, and holds no file open
+        if is_parsed and (size := sum(a.nbytes for a in source.arrays.values())) <= self._room:
+            arrays, self._room = source.arrays, self._room - size
+        else:
+            arrays = {name: self._reopening(source, name) for name in source.arrays}
         self.arrays[source] = _numbers_in_names(path, arrays) | arrays
 
     def _reopening(self, source: Source, name: str) -> Array:
@@ -102,14 +116,19 @@ class Catalog:
         given = [path for path in self._given if path in paths]
         return given not in (sorted(given, key=natural), sorted(given, key=str))
 
+    def is_given(self, source: Source) -> bool:
+        """As opposed to added later."""
+        return source.path in self._given_paths
+
     def has(self, name: str) -> bool:
         return any(name in arrays for arrays in self.arrays.values())
 
     def resolve(self, name: str) -> str | None:
         """The name under which an array is found: this one, or the same with another unit."""
-        if ("*" in name or split_part(name)[1]) and not self.has(name):
+        if ("*" in name or "/" in name or split_part(name)[1]) and not self.has(name):
             with suppress(ValueError):
-                return name if self.find(name) else None
+                if self.find(name):
+                    return name
         return find_name(name, {other for arrays in self.arrays.values() for other in arrays})
 
     def find(self, name: str) -> list[Match]:
@@ -128,6 +147,10 @@ class Catalog:
             else:
                 hits.sort(key=lambda hit: natural(hit[0]))
                 matches += [Match(source, hit[0], arrays[hit[0]], hit.groups()) for hit in hits]
+        file, _, column = name.partition("/")
+        tables = [s for s in self.arrays if not matches and s.format == "table" and column]
+        if tables := [source for source in tables if source.path.stem == file]:
+            return [match for match in self.find(column) if match.source in tables]
         whole, part = split_part(name)
         if part and not matches:
             return [
@@ -146,10 +169,14 @@ class Catalog:
             raise ValueError(f"no array is named {name!r}{reason}")
         return matches
 
-    def units(self, names: Sequence[str]) -> list[Unit]:
-        """One unit for each match of the first name, with its partners among the others."""
+    def units(self, names: Sequence[str], key: str | None = None) -> list[Unit]:
+        """One unit for each match of the first name, with its partners among the others.
+
+        Only the column `key` may also be in files that give no unit.
+        """
         leads = self.find(names[0])
-        columns = [leads, *(_partners(leads, self.find(name), name) for name in names[1:])]
+        places = [_places(lead) for lead in leads]
+        columns = [leads, *(_partners(leads, places, self.find(n), n, n == key) for n in names[1:])]
         return [list(unit) for unit in zip(*columns, strict=True)]
 
     def visit(self, units: Sequence[Unit]) -> Iterator[Unit]:
@@ -180,24 +207,32 @@ def _numbers_in_names(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def _partners(leads: list[Match], matches: list[Match], name: str) -> list[Match]:
+def _partners(
+    leads: list[Match],
+    homes: list[tuple[Path, Path]],
+    matches: list[Match],
+    name: str,
+    is_key: bool,
+) -> list[Match]:
     """For each lead, the match with its wildcard's value: in its file, its folder, or apart."""
-    lead_places = {place for lead in leads for place in _places(lead)}
+    if [(m.source, m.key) for m in matches] == [(lead.source, lead.key) for lead in leads]:
+        return matches
+    lead_places = {place for home in homes for place in home}
     by_place = defaultdict(list)
     for match in matches:
         # An array in the file or folder of one unit is never lent to another unit.
         home = next((place for place in _places(match) if place in lead_places), None)
         by_place[home, match.key if leads[0].key else ()].append(match)
     partners = []
-    for lead in leads:
-        places = [(place, key) for place in (*_places(lead), None) for key in (lead.key, ())]
+    for lead, own in zip(leads, homes, strict=True):
+        places = [(place, key) for place in (*own, None) for key in (lead.key, ())]
         found = next((by_place[place] for place in places if place in by_place), [])
         if not found:
             raise ValueError(f"there is no {name} to go with {lead}")
         if len(found) > 1:
             raise ValueError(f"{lead} could go with {found[0]} or with {found[1]}")
         partners.append(found[0])
-    if not name.startswith(FILENAME):
+    if not (is_key or name.startswith(FILENAME)):
         used = set(map(id, partners))
         if left := next((match for match in matches if id(match) not in used), None):
             raise ValueError(f"{left} has no partner like {leads[0].name}, and would be left out")

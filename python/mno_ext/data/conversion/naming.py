@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -217,26 +217,37 @@ def _positions(
 ) -> tuple[dict[str, np.ndarray], dict[str, str], bool]:
     """The coordinates of an input's sensors with their units, and whether they move instead."""
     sensors, units, placed = {}, dict[str, str](), set[str]()
+    for coordinate, names in sensor_coordinates(part, view, axes, placed):
+        values = _fixed(part, coordinate, axes)
+        if values is None:
+            return {}, {}, True
+        for (name, unit), at in zip(names, np.moveaxis(values, -1, 0), strict=True):
+            if np.ptp(at) > 0 and np.isfinite(at).all():
+                sensors[name] = at
+                units |= {name: unit} if unit else {}
+                placed.update(coordinate.sizes.keys() & set(axes))
+    return sensors, units, False
+
+
+def sensor_coordinates(
+    part: Part, view: View, axes: list[str], placed: set[str] | None = None
+) -> Iterator[tuple[View, list[tuple[str, str | None]]]]:
+    """The coordinates along an input's axes, each with its columns' names and units.
+
+    An axis takes them from the first source that has any, or that the caller notes in `placed`.
+    """
     header = [each for each in part.stated if each.name == _header(view)]
     dimensions = [each for each in part.stated if each.name in (view.array.dims or ())]
+    offered = set[str]()
     for source in (part.views[SENSORS_AT], header, part.views["x"], dimensions):
-        taken = set(placed)
+        taken = set(offered if placed is None else placed)
         for coordinate in source:
             along = [axis for axis in axes if axis in coordinate.sizes]
             fitted = None if coordinate.made_up else _at_sensors(coordinate, view, along)
-            if not along or taken & set(along) or fitted is None:
-                continue
-            values = _fixed(part, fitted, axes)
-            if values is None:
-                return {}, {}, True
-            quantities = _as_asked(_columns(coordinate, "x"), coordinate, part)
-            names = [(name, each.unit) for each in quantities for name in each.columns()]
-            for (name, unit), at in zip(names, np.moveaxis(values, -1, 0), strict=True):
-                if np.ptp(at) > 0 and np.isfinite(at).all():
-                    sensors[name] = at
-                    units |= {name: unit} if unit else {}
-                    placed.update(along)
-    return sensors, units, False
+            if along and not taken & set(along) and fitted is not None:
+                offered.update(along)
+                quantities = _as_asked(_columns(coordinate, "x"), coordinate, part)
+                yield fitted, [(name, each.unit) for each in quantities for name in each.columns()]
 
 
 def _at_sensors(coordinate: View, view: View, axes: Sequence[str]) -> View | None:

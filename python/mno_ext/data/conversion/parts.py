@@ -22,6 +22,7 @@ from mno_ext.data.conversion.specs import (
 )
 from mno_ext.data.conversion.views import View, Window, view_of
 from mno_ext.data.formats.arrays import blocks, check_memory
+from mno_ext.data.formats.meshes import Mesh
 from mno_ext.data.formats.tables import number_in
 from mno_ext.data.layouts import as_mask
 
@@ -61,6 +62,7 @@ class Part:
         if unused and again.respelt is None:
             raise ValueError(f"there is no axis {unused[0].name} to slice")
         self.views = views
+        self.mesh: Mesh | None = None
         self.samples, self.points = {}, {}
         for role in ("y", "x", *INPUTS):
             for name, size in (item for view in views[role] for item in view.sizes.items()):
@@ -97,6 +99,9 @@ class Part:
             values = view.read(order, window)
             if self.request.fill is not None:
                 values = np.where(np.isnan(values), self.request.fill, values)
+            for at in self.views["x"] if self.request.masks_missing and self.moves else ():
+                if set(self.points) <= set(view.sizes) and set(at.sizes) <= {*view.sizes, COORD}:
+                    values = np.where(np.isnan(at.read([*order, COORD], window)[..., 0]), 0, values)
             if self.request.bad_runs != "drop":
                 view.check_finite(values, order, window, None, FILL_REMEDY, may_drop=True)
             values = np.broadcast_to(values, (*leading, *values.shape[len(leading) :]))

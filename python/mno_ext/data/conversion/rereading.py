@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from mno_ext.data.conversion.catalog import Catalog
-from mno_ext.data.conversion.converter import Plan, write
+from mno_ext.data.conversion.converter import write
 from mno_ext.data.conversion.naming import short_name
+from mno_ext.data.conversion.plan import Plan
 from mno_ext.data.conversion.specs import (
     ARRAY_ROLES,
     CHANNEL,
@@ -38,9 +39,11 @@ from mno_ext.data.conversion.views import DROPPING, FailedRun
 from mno_ext.data.dataset import Dataset
 from mno_ext.data.files import has_schema, listed, load_data, save_arrays, standard_arrays
 from mno_ext.data.formats.arrays import Array, ReadOptions
+from mno_ext.data.formats.meshes import TIMES
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS
 from mno_ext.data.formats.writer import write_arrays
+from mno_ext.data.geometry.regridding import shape_of
 from mno_ext.data.run_names import BadRuns, run_names
 from mno_ext.schema import INPUTS, ROLES, Schema, find_name, is_time
 
@@ -81,7 +84,7 @@ def read_like(
                 reading = _Reading(*given, needs_outputs, drops)
                 return reading.read(paths, {**schema.reading["options"], **options}, True)
             except _Lacking as error:
-                refusal = error
+                refusal = error if str(error) else None
         try:  # a table that the user wrote need not be in the solver's dialect
             return _Reading(*given, needs_outputs, drops).read(paths, options)
         except _Lacking as error:
@@ -185,6 +188,8 @@ class _Reading:
         with closing(catalog), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self.arrays = {k: v for held in catalog.arrays.values() for k, v in held.items()}
             if as_trained:
+                if request.key and len(paths) == 1 and catalog.has(request.key):
+                    self._check_alone(request)
                 self._find_arrays(catalog, request, recorded["gives"])
                 request, again = self._adapted(request, recorded)
             else:
@@ -207,6 +212,11 @@ class _Reading:
         if not self.needs_outputs:
             data.y, data.schema = None, data.schema.having("y", [])
         return data
+
+    def _check_alone(self, request: Request) -> None:
+        """A table that was joined to files is, without them, read by its columns' names."""
+        if any(text in self.arrays for text in (*request.alpha, *request.u)):
+            raise _Lacking("")
 
     def _unread_columns(self) -> dict[str, Array]:
         read = {spec.name for spec in self.specs}
@@ -250,6 +260,9 @@ class _Reading:
             if is_set and not given <= self.values.keys():
                 raise _Lacking(f"{', '.join(sorted(given))} are read together, so set all or none")
             name = catalog.resolve(spec.name) or (FILE if (role, text) == ("group", FILE) else None)
+            if name is None and spec.name == TIMES and role == "x" and not self.needs_outputs:
+                times = np.array((self.schema.reading or {})["times"])  # a mesh with no series
+                self.values = dict.fromkeys(given, times) | dict(self.values)
             if name is None or is_set:
                 absent.setdefault("set" if is_set else role, spec.name)
                 if name and role == "x" and ROW not in spec.axis_names:  # it still places sensors
@@ -302,6 +315,7 @@ class _Reading:
             name: d for old, d in recorded["dims"].items() if (name := find_name(old, self.arrays))
         }
         again = Rereading(recorded["dims"] | dims, recorded["units"], unsliced, is_query)
+        again = replace(again, constant=recorded.get("constant", ()))
         return replace(request, grids=grids, slices=slices), again
 
     def _by_name(self) -> None:
@@ -315,6 +329,8 @@ class _Reading:
         found = []
         for role in ROLES[: 3 + self.needs_outputs]:
             for quantity in settable(self.schema, role):
+                if quantity is shape_of(self.schema):
+                    raise _Lacking("the model reads each run's shape, so give it meshes")
                 is_whole = find_name(str(quantity), names)
                 wanted = [str(quantity)] if is_whole or quantity.labels else quantity.columns()
                 if str(quantity) in self.values:

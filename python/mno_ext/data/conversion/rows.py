@@ -96,7 +96,10 @@ def gather_rows(views: Views, request: Request, is_query: bool) -> Views:
                 sensors = _sensor_rows(view, positions, request, ids, x, ids[firsts])
                 result[role].append(gathered(view, sensors, [SAMPLE, SENSOR]))
     if sensors is not None:
-        result[SENSORS_AT] += [gathered(view, sensors[0], [SENSOR]) for view in positions]
+        at = x[sensors]
+        is_shared = np.allclose(at, at[0], rtol=0, atol=1e-6 * np.ptp(at))
+        sensors, axes = (sensors[0], [SENSOR]) if is_shared else (sensors, [SAMPLE, SENSOR])
+        result[SENSORS_AT] += [gathered(view, sensors, axes) for view in positions]
     return result
 
 
@@ -209,7 +212,7 @@ def _sensor_rows(
     x: np.ndarray,
     samples: np.ndarray,
 ) -> np.ndarray:
-    """(S, q) rows at which an input that varies along the rows is sampled."""
+    """(S, q) rows at which an input that varies along the rows is sampled, padded as points are."""
     chosen = np.isin(ids, samples) & np.isfinite(x).all(1)
     if request.sensors:
         name, value = request.sensors
@@ -219,12 +222,4 @@ def _sensor_rows(
         chosen &= np.isclose(column.read([ROW]), value, rtol=1e-7, atol=0)
         if len(np.unique(ids[chosen])) < len(samples):
             raise ValueError(f"{view}: some samples have no row with {name} = {value:g}")
-    rows, counted = _table_of_rows(np.flatnonzero(chosen), ids, x)
-    if not counted.all() or not np.allclose(
-        x[rows], x[rows[0]], rtol=0, atol=1e-6 * np.ptp(x[rows])
-    ):
-        raise ValueError(
-            f"{view} varies along a sample's rows, so it is a function; but the samples have "
-            "different points, and an input needs the same sensors in all"
-        )
-    return rows
+    return _table_of_rows(np.flatnonzero(chosen), ids, x)[0]

@@ -136,6 +136,7 @@ class Rereading:
     respelt: Sequence[str] | None = None  # the only stated units that `--unit` may replace
     unsliced: Sequence[str] = ()  # inputs that the model's sensors are picked from
     is_query: bool = False  # whether the outputs only say where the points are
+    constant: Sequence[str] = ()  # the coordinates of a mesh that were left out
 
 
 class Grid(NamedTuple):
@@ -159,6 +160,7 @@ class Request:
     y: Sequence[str] = ()
     mask: Sequence[str] = ()
     group: Sequence[str] = ()
+    key: str | None = None
     sensors: tuple[str, float] | None = None
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
     grids: Mapping[str, Grid] = field(default_factory=dict)

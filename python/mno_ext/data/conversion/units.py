@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mno_ext.data.conversion import naming
-from mno_ext.data.conversion.catalog import FILENAME, Catalog, Match, Unit
+from mno_ext.data.conversion import joins, meshes, naming
+from mno_ext.data.conversion.catalog import FILENAME, KEPT_BYTES, Catalog, Match, Unit
 from mno_ext.data.conversion.inference import infer_axes
 from mno_ext.data.conversion.parts import Part
 from mno_ext.data.conversion.rows import Views
 from mno_ext.data.conversion.specs import (
     ARRAY_ROLES,
     FILE,
+    ROW,
     SENSORS_AT,
+    Axis,
     Request,
     Rereading,
     Spec,
@@ -25,12 +27,11 @@ from mno_ext.data.conversion.specs import (
 from mno_ext.data.conversion.unflattening import unflattened
 from mno_ext.data.conversion.views import View, bind, one_hot
 from mno_ext.data.formats.complex_values import PARTS, part_title
+from mno_ext.data.formats.meshes import MESH, TIMES, mesh_of
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit
 
 # A column with more distinct texts than this is not read as labels unless they are listed.
 MAX_LABELS = 64
-# A part's schema is kept for the second pass unless it has more positions of sensors than this.
-KEPT_POSITIONS = 1024
 
 
 def text_columns(request: Request) -> frozenset[str]:
@@ -41,11 +42,12 @@ def text_columns(request: Request) -> frozenset[str]:
         return {*texts, *(text.rsplit("[", 1)[0] for text in texts)}
 
     unlisted = {name for name, labels in request.labels.items() if not labels}
-    return frozenset(names("group") - names(*INPUTS, "x", "y", "mask") | unlisted)
+    keys = {request.key} if request.key else set()
+    return frozenset((names("group") | keys) - names(*INPUTS, "x", "y", "mask") | unlisted)
 
 
 class Parts:
-    """The parts with their schemas. They are made again for each pass, so only one is in memory.
+    """The parts with their schemas. Large ones are made again for each pass, to bound the memory.
 
     `request` is the one that was given, with every axis and label written out. `gives` has the
     quantities that came from each array, under its role and its text in the request.
@@ -53,7 +55,8 @@ class Parts:
 
     def __init__(self, catalog: Catalog, request: Request, again: Rereading | None = None) -> None:
         self.catalog, self.request, self.again = catalog, request, again or Rereading()
-        if not request.alpha and not request.u:
+        has_meshes = any(source.format == MESH for source in catalog.arrays)
+        if not (request.alpha or request.u or has_meshes):
             raise ValueError("give --alpha or --u, or both; `mno inspect` lists the arrays")
         specs = [
             Spec(role, text) if catalog.has(text) else parse_spec(role, text)
@@ -62,6 +65,9 @@ class Parts:
             if (role, text) != ("group", FILE) or catalog.has(FILE)
         ]
         specs = [replace(spec, name=catalog.resolve(spec.name) or spec.name) for spec in specs]
+        self.constant = self.again.constant
+        if again is None:
+            specs, self.constant = meshes.completed(catalog, specs)
         specs, request = _with_real_arrays(specs, catalog, request)
         labels = {catalog.resolve(name) or name: each for name, each in request.labels.items()}
         self.request = request = replace(request, labels=labels)
@@ -70,13 +76,7 @@ class Parts:
         inputs = [spec.name for spec in specs if spec.role in INPUTS]
         if unknown := [name for name in request.labels if name not in inputs]:
             raise ValueError(f"--labels names {unknown[0]}, which is no --alpha or --u")
-        names = [spec.name for spec in specs]
-        lead = names[0]
-        if not request.y:
-            lead = max(names, key=lambda n: (not n.startswith(FILENAME), len(catalog.find(n))))
-        found = catalog.units([lead, *names])
-        self.leads = [unit[0] for unit in found]
-        self.units = [list(map(unflattened, specs, unit[1:])) for unit in found]
+        specs = self._pair(specs, is_first=again is None)
         for unit in self.units:
             for spec, match in zip(specs, unit, strict=True):
                 self._check_readable(spec, match)
@@ -86,19 +86,41 @@ class Parts:
             [match.array for match in first],
             [one is other for one, other in zip(first, last, strict=True)],
             len(self.units),
-            rows=bool(request.group or request.sensors),
+            rows=bool(self.request.group or request.sensors),
         )
+        if request.key:
+            joins.check_single_rows(catalog, request.key, self.specs, first)
+        else:
+            joins.check_order(catalog, self.specs, self.units)
         self.titles = naming.titles(self.specs, first)
         self.request = self._written_out()
         self.dims: dict[str, Sequence[str]] = {
             s.name: m.array.dims for s, m in zip(self.specs, first, strict=True) if m.array.dims
         }
         self.dims |= self.again.dims
-        self._schemas: dict[int, Schema] = {}
+        self._kept: dict[int, tuple[Part, Schema]] = {}
+        self._room = KEPT_BYTES
         self.gives: dict[str, list[str]] = {}
         self._first = self._part(0, first)
         if len(self.units) == 1:
             self._first[0].warn_of_constant_inputs()
+
+    def _pair(self, specs: list[Spec], is_first: bool) -> list[Spec]:
+        """Find the units, each with the array that leads it."""
+        catalog, request, key = self.catalog, self.request, self.request.key
+        names = [spec.name for spec in specs]
+        lead = names[0]
+        if key or not request.y:
+            lead = max(names, key=lambda n: (not n.startswith(FILENAME), len(catalog.find(n))))
+        if key and not request.group and joins.is_tall(catalog, key, specs):
+            self.request = replace(request, group=[key])
+            specs = [*specs, Spec("group", key, (Axis(ROW),))]
+        found = catalog.units([lead, *(spec.name for spec in specs)], key)
+        self.leads, units = [unit[0] for unit in found], [unit[1:] for unit in found]
+        if key:
+            specs, units = joins.join(catalog, key, specs, units, is_first)
+        self.units = [list(map(unflattened, specs, unit)) for unit in units]
+        return specs
 
     def _written_out(self) -> Request:
         texts: dict[str, Any] = {role: [] for role in ARRAY_ROLES}
@@ -131,8 +153,16 @@ class Parts:
         naming.check_names(schema, [v for role in part.views.values() for v in role], self.request)
 
     def __iter__(self) -> Iterator[tuple[Part, Schema]]:
-        for number, unit in enumerate(self.catalog.visit(self.units)):
-            yield self._part(number, unit) if number else self._first
+        return map(self.__getitem__, range(len(self.units)))
+
+    def __getitem__(self, number: int) -> tuple[Part, Schema]:
+        (unit,) = self.catalog.visit([self.units[number]])
+        if number == 0 or number in self._kept:
+            return self._kept.get(number, self._first)
+        found, self._room = self._part(number, unit), self._room - sum(m.array.nbytes for m in unit)
+        if self._room > 0:
+            self._kept[number] = found
+        return found
 
     def _part(self, number: int, unit: Unit) -> tuple[Part, Schema]:
         views: Views = {role: [] for role in ARRAY_ROLES}
@@ -140,6 +170,7 @@ class Parts:
         units, stated = dict[str, str | None](), []
         for spec, match, title in zip(self.specs, unit, self.titles, strict=True):
             arrays = self.catalog.arrays[match.source]
+            match = meshes.fitted(spec, match, arrays)
             spec = _in_stored_order(spec, match, self.dims.get(spec.name, ()))
             if spec.role == "y" and self.again.is_query:
                 zeros = np.broadcast_to(np.float32(0), match.array.shape)
@@ -155,17 +186,14 @@ class Parts:
             views[spec.role].append(view)
             stated += positions if spec.role in INPUTS else []
         part = Part(views, self.request, stated, self.again)
-        if number in self._schemas:
-            return part, self._schemas[number]
+        if placed := next((each for each in unit if each.name in meshes.COORDINATES), None):
+            part.mesh = mesh_of(arrays := self.catalog.arrays[placed.source])
+            meshes.check_flat(placed, arrays, self.constant)
         found = {role: naming.quantities(part, role, units) for role in ROLES}
         if number == 0:
             self._note_names(found)
         roles: dict[str, Any] = {role: list(itertools.chain(*found[role])) for role in ROLES}
-        schema = Schema(**roles)
-        held = (at for role in INPUTS for each in schema[role] for at in each.sensors.values())
-        if sum(at.size for at in held) <= KEPT_POSITIONS:
-            self._schemas[number] = schema
-        return part, schema
+        return part, Schema(**roles)
 
     def memory(self) -> dict[str, Any]:
         """What `Rereading` needs to know of these files, beside the request."""
@@ -174,7 +202,9 @@ class Parts:
         sizes = {
             v.title: v.array.size for v in views if not v.where and v.title in self.request.grids
         }
-        return {
+        times = [view.read(list(view.sizes)).tolist() for view in views if view.name == TIMES]
+        of_meshes = {"constant": self.constant, "times": times and times[0]}
+        return {name: value for name, value in of_meshes.items() if value} | {
             "gives": self.gives,
             "dims": self.dims,
             "sizes": sizes,

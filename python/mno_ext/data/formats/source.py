@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mno_ext.data.formats import meshes
 from mno_ext.data.formats.arrays import MAX_ARRAYS, Array, Index, ReadOptions, Refused
 from mno_ext.data.formats.frames import PARQUET, WORKBOOKS
 from mno_ext.data.formats.hdf5 import read_hdf5
@@ -30,6 +31,7 @@ _READERS: dict[str, Reader] = {
     "PyTorch": read_torch,
     "pickle": read_pickle,
     "table": read_table,
+    meshes.MESH: meshes.read_mesh,
 }
 _SUFFIXES = {
     ".npz": ".npz",
@@ -40,6 +42,7 @@ _SUFFIXES = {
     "PyTorch": ".pt .pth",
     "pickle": ".pkl .pickle",
     "table": " ".join([".csv .tsv .txt .dat", *WORKBOOKS, *PARQUET]),
+    meshes.MESH: meshes.SUFFIXES,
 }
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

@@ -1,0 +1,1 @@
+"""Runs that each have their own mesh or sensors: what is kept of them, and what they share."""

@@ -1,0 +1,246 @@
+"""A shape that changes from run to run: its reference, and how much of it the parameters explain.
+
+Each mesh is described by an *outline*: the places of landmarks on its boundary or, where those
+cannot be followed, the corners of its bounding box and its distance from a grid of probes. A
+polynomial in the parameters gives what it can of the outline. The leading modes of the rest become
+the input `shape`. So the map onto the reference is a function of alpha, and a model can apply it.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from mno_ext.data.formats.meshes import Mesh
+from mno_ext.data.geometry import landmarks, morph
+from mno_ext.data.geometry.skin import Skin
+
+SHAPE = "shape"  # the name of the input
+MAX_MODES, MAX_TERMS, PROBES = 24, 48, 1000
+# Meshes of one curved boundary differ by this share of a facet's width, and by rounding.
+FACETING, ROUNDING = 0.05, 1e-5
+# The share of its movement that may stay unexplained, for a landmark and for all the probes.
+LEFT_OF_LANDMARK, LEFT_OF_PROBES = 0.05, 0.25
+_CHECKED_RUNS, _CHECKED_POINTS = 12, 200
+# Pairs of a point and a landmark that are mapped at once.
+MAPPED_PAIRS = 1 << 21
+
+Arrays = dict[str, np.ndarray]
+
+
+class Domain:
+    """What `Schema.domain` holds; docs/meshes.md lists the arrays."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.arrays, self.axes = dict(arrays), arrays["axes"]
+
+    @cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(values) for name, values in self.arrays.items()}
+
+    @cached_property
+    def _landmarks(self) -> landmarks.Landmarks | None:
+        held = self.arrays
+        if "chosen" not in held:
+            return None
+        skin = Skin(held["points"], held["facets"], held["normals"], bool(held["is_boundary"]))
+        return landmarks.Landmarks(skin, held["chosen"])
+
+    def outline(self, mesh: Mesh, skin: Skin | None = None) -> tuple[np.ndarray, np.ndarray | None]:
+        """(Z,), and the normals (K, d) at the landmarks if those are followed."""
+        probes = self.arrays.get("probes")
+        if self._landmarks is not None or probes is not None:
+            skin = skin or Skin.of(mesh, self.axes)
+            if skin is None:
+                raise ValueError("its cells do not give it a boundary, as the other meshes have")
+            if self._landmarks is not None:
+                places, normals = self._landmarks.on(skin)
+                return places.ravel(), normals
+        corners = _corners(mesh.points[:, self.axes])
+        if probes is None or skin is None:
+            return corners.ravel(), None
+        distances = skin.distances(corners[0] + probes * (corners[-1] - corners[0]))
+        return np.concatenate([corners.ravel(), distances]), None
+
+    def _rest(self, alpha: np.ndarray, outlines: np.ndarray) -> np.ndarray:
+        return (
+            outlines - morph.outline(self.tensors, torch.tensor(alpha, dtype=torch.double)).numpy()
+        )
+
+    def scores(self, alpha: np.ndarray, mesh: Mesh) -> np.ndarray:
+        """The input `shape` of a run, whose own columns of alpha (m,) are still zero."""
+        modes = self.arrays["modes"]
+        return modes @ self._rest(alpha[None], self.outline(mesh)[0])[0] / (modes**2).sum(1)
+
+    def misfit(self, alpha: np.ndarray, mesh: Mesh) -> float:
+        """How far the mesh lies from the shape that alpha (m,) stands for, or 0 if that is no
+        further than in the training runs."""
+        outline, normals = self.outline(mesh)
+        gaps = abs(_across(self._rest(alpha[None], outline)[0], normals))
+        return float((gaps * (gaps > self.arrays["tolerance"])).max())
+
+    def to_reference(self, alpha: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """One run's points (J, d), on the reference shape."""
+        row, at = (torch.tensor(each[None], dtype=torch.double) for each in (alpha, points))
+        pieces = at.split(MAPPED_PAIRS // len(self.arrays["landmarks"]), 1)
+        return torch.cat([morph.to_reference(self.tensors, row, p) for p in pieces], 1)[0].numpy()
+
+
+def _corners(points: np.ndarray) -> np.ndarray:
+    ends = zip(points.min(0), points.max(0), strict=True)
+    return np.array(list(itertools.product(*ends)), float)
+
+
+def _across(moves: np.ndarray, normals: np.ndarray | None) -> np.ndarray:
+    """Of changes in outlines (..., Z), the part that changes the shape: a landmark may slide."""
+    return moves if normals is None else (moves.reshape(normals.shape) * normals).sum(-1)
+
+
+def learn(meshes: Sequence[Mesh], axes: np.ndarray, given: np.ndarray) -> Arrays | None:
+    """The arrays of a `Domain`, or None if all the meshes have one shape.
+
+    The parameters `given` (S, m) may explain it. The columns of `shape` are to follow theirs.
+    """
+    skins = [Skin.of(mesh, axes) for mesh in meshes]
+    known = [skin for skin in skins if skin is not None]
+    described = _by_landmarks(meshes, known, axes) if len(known) == len(skins) else None
+    held, outlines, normals, noise = described or _by_boxes(meshes, skins, axes)
+    centred = outlines - outlines.mean(0)
+    movement = np.sqrt((_across(centred, normals) ** 2).mean(0))
+    if (movement <= noise).all():
+        return None
+    exact = len(movement) - len(held.get("probes", ()))
+
+    def is_explained(rest: np.ndarray) -> bool:
+        left = np.sqrt((_across(rest, normals) ** 2).mean(0))
+        probed = [
+            np.linalg.norm(each[exact:]) for each in (left, LEFT_OF_PROBES * movement + noise)
+        ]
+        return (left <= LEFT_OF_LANDMARK * movement + noise)[:exact].all() and probed[0] <= probed[
+            1
+        ]
+
+    shift, scale = given.mean(0), np.where(np.ptp(given, axis=0) > 0, given.std(0), 1)
+    standardized = torch.from_numpy((given - shift) / scale)
+    factors = _terms(standardized, centred / (centred.std(0) + np.median(noise)))
+    design = morph.monomials(standardized, torch.from_numpy(factors)).numpy()
+    coefficients = np.linalg.lstsq(design, outlines, rcond=None)[0]
+    rest = outlines - design @ coefficients
+    modes, count = np.linalg.svd(rest, full_matrices=False)[2], 0
+    # As they would be for runs that the polynomial has not seen.
+    rest /= (1 - (np.linalg.qr(design)[0] ** 2).sum(1, keepdims=True)).clip(1e-3)
+    while not is_explained(rest) and count < min(MAX_MODES, len(modes), len(rest) - len(factors)):
+        rest, count = rest - np.outer(rest @ modes[count], modes[count]), count + 1
+    modes = modes[:count] / abs(modes[:count]).max(1, keepdims=True)  # a score is then a length
+    tolerance = 3 * (abs(_across(rest, normals)).max(0) + noise) + LEFT_OF_LANDMARK * movement
+    tolerance[exact:] = np.maximum(tolerance[exact:], tolerance[exact:].max(initial=0) / 2)
+    return held | {
+        "parameters": np.arange(given.shape[1]),
+        "shift": shift,
+        "scale": scale,
+        "factors": factors,
+        "coefficients": coefficients,
+        "scores": given.shape[1] + np.arange(count),
+        "modes": modes,
+        "tolerance": tolerance,
+    }
+
+
+Described = tuple[Arrays, np.ndarray, np.ndarray | None, np.ndarray]
+
+
+def _by_landmarks(meshes: Sequence[Mesh], skins: list[Skin], axes: np.ndarray) -> Described | None:
+    """None unless the landmarks take each boundary onto the reference's, and fold nothing."""
+    if len({int(skin.pieces.max()) for skin in skins}) > 1:
+        return None
+
+    def following(skin: Skin) -> Domain:
+        held = {name: np.asarray(getattr(skin, name)) for name in Skin.__dataclass_fields__}
+        return Domain(held | {"axes": axes, "chosen": landmarks.choose(skin)})
+
+    # The reference is the most central of the runs that have the usual number of patches.
+    counts = np.array([skin.patches.max() for skin in skins])
+    usual = np.flatnonzero(counts == np.bincount(counts).argmax())[: 4 * _CHECKED_RUNS]
+    first = following(skins[usual[0]])
+    trial = np.array([first.outline(meshes[k], skins[k])[0] for k in usual])
+    trial = (trial - trial.mean(0)) / (trial.std(0) + ROUNDING * np.ptp(trial))
+    reference = skins[usual[(trial**2).sum(1).argmin()]]
+    domain = following(reference)
+    found = [domain.outline(mesh, skin) for mesh, skin in zip(meshes, skins, strict=True)]
+    outlines, normals = (np.array(each) for each in zip(*found, strict=True))
+    marks = reference.points[domain.arrays["chosen"]]
+    unusual = np.linalg.norm(outlines - marks.ravel(), axis=1).argsort()
+    checked = unusual[np.linspace(0, len(skins) - 1, _CHECKED_RUNS).astype(int)]
+    fits = [
+        _fits(meshes[k].centres[:, axes], skins[k], outlines[k], reference, marks) for k in checked
+    ]
+    if np.mean(fits) < 0.75:
+        return None
+    assert domain._landmarks is not None
+    noise = FACETING * np.maximum(reference.widths[domain._landmarks.facets], _coarsest(skins))
+    return domain.arrays | {"landmarks": marks}, outlines, normals, noise
+
+
+def _coarsest(skins: Sequence[Skin]) -> float:
+    return float(np.median([np.median(skin.widths) for skin in skins]))
+
+
+def _fits(
+    inside: np.ndarray, skin: Skin, outline: np.ndarray, reference: Skin, marks: np.ndarray
+) -> bool:
+    def mapped(points: np.ndarray) -> np.ndarray:
+        given = outline.reshape(1, *marks.shape), marks, points[None]
+        return morph.spline(*map(torch.from_numpy, given))[0].numpy()
+
+    size, axes = np.ptp(marks, axis=0).max(), marks.shape[1]
+    on, inside = (at[:: 1 + len(at) // _CHECKED_POINTS] for at in (skin.centres, inside))
+    gaps = abs(reference.distances(mapped(on)))
+    if np.quantile(gaps, 0.95) > 0.02 * size + FACETING * reference.widths.max():
+        return False
+    steps = np.vstack([np.zeros(axes), ROUNDING * size * np.eye(axes)])
+    moved = mapped((inside[:, None] + steps).reshape(-1, axes)).reshape(len(inside), -1, axes)
+    return bool((np.linalg.det(moved[:, 1:] - moved[:, :1]) > 0).mean() > 0.98)
+
+
+def _by_boxes(meshes: Sequence[Mesh], skins: Sequence[Skin | None], axes: np.ndarray) -> Described:
+    boxes = np.array([_corners(mesh.points[:, axes]) for mesh in meshes])
+    held = {"axes": axes, "landmarks": boxes.mean(0)}
+    sides, known = np.ptp(held["landmarks"], axis=0), [skin for skin in skins if skin is not None]
+    noise = np.full(boxes[0].size, ROUNDING * sides.max())
+    if len(known) == len(skins):
+        counts = (sides * (PROBES / sides.prod()) ** (1 / len(sides))).clip(3, PROBES**0.5 * 3)
+        centres = [(np.arange(count) + 0.5) / count for count in counts.astype(int)]
+        held["probes"] = np.array(list(itertools.product(*centres)))
+        noise = np.full(boxes[0].size + len(held["probes"]), FACETING * _coarsest(known))
+        noise[boxes[0].size :] *= 4  # a facet is taken for a disc
+    domain = Domain(held)
+    outlines = [domain.outline(mesh, skin)[0] for mesh, skin in zip(meshes, skins, strict=True)]
+    return held, np.array(outlines), None, noise
+
+
+def _terms(parameters: torch.Tensor, targets: np.ndarray) -> np.ndarray:
+    """(T, 3) factors of monomials, each added while it lowers the leave-one-out error."""
+    runs, size = parameters.shape
+    left, values, _ = np.linalg.svd(targets, full_matrices=False)
+    rest, basis = (left * values)[:, :MAX_TERMS], np.full((runs, 1), runs**-0.5)
+    terms, error = [(0, 0, 0)], (rest**2).sum() / (1 - 1 / runs) ** 2
+    least = 1e-10 * error
+    while size and len(terms) < min(MAX_TERMS, runs - 2) and error > least:
+        grown = {(*sorted([*t[1:], k + 1]),) for t in terms if not t[0] for k in range(size)}
+        grown |= {(0, k + 1, k + 1) for k in range(size)}
+        choices = sorted(grown - set(terms))
+        if not choices:
+            break
+        new = morph.monomials(parameters, torch.tensor(choices)).numpy()
+        new = new - basis @ (basis.T @ new)
+        lengths = np.linalg.norm(new, axis=0)
+        new = new / np.where(lengths > 1e-6, lengths, np.inf)
+        column = new[:, [best := int(((new.T @ rest) ** 2).sum(1).argmax())]]
+        basis, rest = np.hstack([basis, column]), rest - column @ (column.T @ rest)
+        found = ((rest / (1 - (basis**2).sum(1, keepdims=True)).clip(1e-9)) ** 2).sum()
+        if found > 0.97 * error:
+            break
+        terms, error = [*terms, choices[best]], found  # type: ignore[list-item]
+    return np.array(terms)

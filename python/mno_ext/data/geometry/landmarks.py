@@ -1,0 +1,109 @@
+"""Points on a reference boundary, and the places that correspond to them on another run's."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from mno_ext.data.geometry.skin import Skin
+
+# For each dimension of the boundary. A map costs the cube of their number, and that many a point.
+LANDMARKS = 96
+# More patches than this are the steps of a staircase or the noise of a scan.
+MAX_GROUPS = 64
+_FLAT = 0.999  # the length of a patch's mean normal
+
+
+class Groups(NamedTuple):
+    """The patches of a skin, its pieces, or all of it."""
+
+    labels: np.ndarray  # (f,)
+    low: np.ndarray  # (g, d)
+    high: np.ndarray
+    normals: np.ndarray  # (g, d), the mean; it is shorter the more a group curves
+
+    @classmethod
+    def of(cls, skin: Skin, labels: np.ndarray) -> "Groups":
+        order = labels.argsort(kind="stable")
+        starts = labels[order].searchsorted(np.arange(labels.max() + 1))
+        corners = skin.points[skin.facets[order]]
+        normals = np.add.reduceat(skin.normals[order], starts)
+        return cls(
+            labels,
+            np.minimum.reduceat(corners.min(1), starts),
+            np.maximum.reduceat(corners.max(1), starts),
+            normals / np.bincount(labels, skin.areas)[:, None],
+        )
+
+    def traits(self, is_oriented: bool) -> np.ndarray:
+        """What tells the groups of one skin apart, whatever its size."""
+        origin, size = self.low.min(0), self.high.max(0) - self.low.min(0)
+        ends = [(end - origin) / np.where(size > 0, size, 1) for end in (self.low, self.high)]
+        return np.hstack([*ends, self.normals if is_oriented else abs(self.normals)])
+
+
+def _labels(skin: Skin, level: int) -> np.ndarray:
+    return skin.patches if level == 0 else skin.pieces if level == 1 else 0 * skin.pieces
+
+
+def choose(skin: Skin) -> np.ndarray:
+    """The points of the skin to follow: spread over each patch, and from its corners on."""
+    labels = next(found for k in range(3) if (found := _labels(skin, k)).max() < MAX_GROUPS)
+    groups, axes = Groups.of(skin, labels), skin.points.shape[1]
+    is_flat = np.linalg.norm(groups.normals, axis=1) > _FLAT
+    weights = np.sqrt(np.linalg.norm(groups.high - groups.low, axis=1)) * (2 - is_flat)
+    counts = np.maximum(2 * axes - 2, LANDMARKS * (axes - 1) * weights / weights.sum())
+    members = [np.unique(skin.facets[labels == group]) for group in range(len(weights))]
+    is_shared = np.bincount(np.concatenate(members)) > 1
+    chosen: list[int] = []
+    for own, count, flat in zip(members, counts, is_flat, strict=True):
+        if flat and axes == 3 and is_shared[own].any():  # a hole may slide within a flat face
+            own = own[is_shared[own]]
+        points = skin.points[own]
+        distances = np.linalg.norm(points - points.mean(0), axis=1)
+        for number in range(min(int(count), len(own))):
+            chosen.append(own[farthest := distances.argmax()])
+            new = np.linalg.norm(points - points[farthest], axis=1)
+            distances = np.minimum(distances, new) if number else new
+    return np.unique(chosen)
+
+
+class Landmarks:
+    """Each goes with the smallest patch that it lies on. It keeps its place in that patch's
+    bounding box, and is then laid onto the patch."""
+
+    def __init__(self, skin: Skin, chosen: np.ndarray) -> None:
+        self.skin, self.points = skin, skin.points[chosen]
+        self.levels = [Groups.of(skin, _labels(skin, level)) for level in range(3)]
+        patches = self.levels[0]
+        sizes = np.linalg.norm(patches.high - patches.low, axis=1)[patches.labels]
+        order = sizes.argsort(kind="stable")
+        firsts = np.unique(skin.facets[order], return_index=True)[1] // skin.facets.shape[1]
+        self.facets = order[firsts[chosen]]
+
+    def on(self, skin: Skin) -> tuple[np.ndarray, np.ndarray]:
+        """Their places (K, d) on another skin, and its normals there.
+
+        Where the patches do not pair up, the pieces are followed, or else the whole.
+        """
+        for level, own in enumerate(self.levels):
+            labels = _labels(skin, level)
+            if labels.max() == own.labels.max() < MAX_GROUPS:
+                break
+        other = Groups.of(skin, labels)
+        traits = (each.traits(self.skin.is_boundary) for each in (own, other))
+        partners = scipy.optimize.linear_sum_assignment(
+            scipy.spatial.distance.cdist(*traits, "sqeuclidean")
+        )[1]
+        here = own.labels[self.facets]
+        there, size = partners[here], (own.high - own.low)[here]
+        is_thin = size <= 1e-6 * size.max(1, keepdims=True)
+        share = np.where(is_thin, 0.5, (self.points - own.low[here]) / np.where(is_thin, 1, size))
+        places = other.low[there] + share * (other.high - other.low)[there]
+        apart = 4 * np.ptp(skin.points, axis=0).sum()  # keeps each search within its own group
+        tree = scipy.spatial.KDTree(np.column_stack([skin.centres, apart * labels]))
+        for _ in range(2):
+            nearest = tree.query(np.column_stack([places, apart * there]))[1]
+            normals = skin.directions[nearest]
+            places -= normals * ((places - skin.centres[nearest]) * normals).sum(1, keepdims=True)
+        return places, normals
