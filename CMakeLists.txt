@@ -44,7 +44,7 @@ if(MNO_EXT_EMULATION)
 endif()
 
 function(mno_instruction_set name)
-  add_library(${name} OBJECT csrc/cpu/kernels.cpp)
+  add_library(${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/spectral_kernel.cpp)
   target_compile_definitions(${name} PRIVATE MNO_ISA=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_link_libraries(_cpu PRIVATE ${name})

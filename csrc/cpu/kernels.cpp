@@ -2,7 +2,6 @@
 #include "contraction_kernels.h"
 #include "network_kernel.h"
 #include "sparse_kernel.h"
-#include "spectral_kernel.h"
 
 #define MNO_QUOTE(name) #name
 #define MNO_NAME(name) MNO_QUOTE(name)
@@ -25,6 +24,10 @@ double peak(Index rounds) {
 
 }  // namespace
 
+// In spectral_kernel.cpp.
+Index spectral_scratch(const SpectralStack& stack, Index members);
+void spectral(const SpectralStack& stack, const SpectralShare& share);
+
 extern const Kernels kernels{MNO_NAME(MNO_ISA),
                              kLanes,
                              NetworkWorker::scratch_size,
@@ -32,8 +35,8 @@ extern const Kernels kernels{MNO_NAME(MNO_ISA),
                              product,
                              sparse,
                              sum,
-                             SpectralWorker::scratch_size,
-                             SpectralWorker::run,
+                             spectral_scratch,
+                             spectral,
                              peak};
 
 }  // namespace mno::cpu::MNO_ISA

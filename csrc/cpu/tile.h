@@ -116,7 +116,15 @@ __attribute__((noinline)) void multiply_columns(const TileProduct& p, int column
   for (; row < rows; ++row) multiply_block<1, kVectors>(p, row, column);
 }
 
+// Three vectors of columns on 16 registers. As two and one, a third would wait on its loads.
+__attribute__((noinline)) inline void multiply_three_columns(const TileProduct& p) {
+  Index row = 0;
+  for (; p.rows - row >= 4; row += 4) multiply_block<4, 3>(p, row, 0);
+  for (; row < p.rows; ++row) multiply_block<1, 3>(p, row, 0);
+}
+
 inline void multiply(const TileProduct& p) {
+  if (kBlockVectors == 2 && ceil_div(p.columns, kLanes) == 3) return multiply_three_columns(p);
   for (int column = 0; column < p.columns; column += kBlockVectors * kLanes) {
     multiply_columns<kBlockVectors>(p, column);
   }

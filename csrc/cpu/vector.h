@@ -128,16 +128,52 @@ struct VectorMath {
     return (series + 0.69314718f) * f + 1.0f;
   }
 
+  // To the exponents of normal floats. NaN passes through.
+  static MNO_INLINE Vector clamp_exponent(Vector v) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_min_ps(0xffff, splat(127), _mm512_maskz_max_ps(0xffff, splat(-126), v));
+#elif defined(__AVX2__)
+    return _mm256_min_ps(splat(127), _mm256_max_ps(splat(-126), v));
+#else
+    v = splat(-126) > v ? splat(-126) : v;
+    return splat(127) < v ? splat(127) : v;
+#endif
+  }
+
   static MNO_INLINE Vector exp2(Vector v) {
 #if defined(__AVX512F__)
     const Vector f = _mm512_reduce_ps(v, _MM_FROUND_TO_NEAREST_INT);
     return _mm512_maskz_scalef_ps(0xffff, exp2_near_zero(f), v - f);
 #else
-    v = splat(-126) > v ? splat(-126) : v;
-    v = splat(127) < v ? splat(127) : v;
+    v = clamp_exponent(v);
     const Vector shifted = v + kRound;
     return exp2_near_zero(v - (shifted - kRound)) * (Vector)(((Bits)shifted + 127) << 23);
 #endif
+  }
+
+  // Replaces several vectors by their logistic function, a step of each in turn. One alone is a
+  // chain of some 70 cycles, and a processor looks too little ahead to overlap it with the next.
+  template <int kCount>
+  static MNO_INLINE void sigmoids(Vector (&v)[kCount]) {
+    Vector power[kCount], series[kCount];
+    const auto step = [](Vector(&to)[kCount], auto value) __attribute__((always_inline)) {
+      MNO_UNROLL for (int i = 0; i < kCount; ++i) {
+        to[i] = value(i);
+#if defined(__AVX2__)
+        asm volatile("" : "+v"(to[i]));  // keeps the compiler to this order
+#endif
+      }
+    };
+    step(v, [&](int i) { return clamp_exponent(v[i] * -1.44269504f); });
+    step(power, [&](int i) { return v[i] + (kRound + 127); });
+    step(v, [&](int i) { return v[i] - (power[i] - (kRound + 127)); });
+    // The minimax polynomial of 2^f on [-1/2, 1/2], to 1e-7.
+    step(series, [&](int i) { return 0.0013264727f * v[i] + 0.009671513f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.055507337f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.24022242f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.69314698f; });
+    step(series, [&](int i) { return series[i] * v[i] + 1.0f; });
+    step(v, [&](int i) { return 1.0f / (series[i] * (Vector)((Bits)power[i] << 23) + 1.0f); });
   }
 
   // The sine and cosine of 2 pi `turns`, from the series at half the angle.

@@ -1,13 +1,11 @@
-// One spectral layer, forward or backward. Channels lie along the vectors throughout, so that the
-// transforms and all the products read the same arrays, and none is transposed.
-#pragma once
-
-#include "../pointwise.h"
+// One spectral layer, forward or backward; compiled once for each instruction set. Channels lie
+// along the vectors throughout, so that the transforms and all the products read the same arrays.
 #include "fourier_kernel.h"
 #include "spectral.h"
 #include "tile.h"
 
 namespace mno::cpu::MNO_ISA {
+namespace {
 
 class SpectralWorker {
  public:
@@ -235,8 +233,25 @@ class SpectralWorker {
     }
   }
 
-  static MNO_INLINE Activated<Vector> silu(Vector p) {
-    return activate<Activation::kSilu, VectorMath>(p);
+  // Calls body(row, p, q, sigmoid(p)) for `lanes` hidden units of each row of a tile.
+  template <class Body>
+  MNO_INLINE void each_gate(const float* sides, const float* shifts, Index rows, int lanes,
+                            Body body) const {
+    constexpr int kTogether = 4;
+    const Index n = hidden;
+    const Vector p_shift = load(shifts, lanes), q_shift = load(shifts + n, lanes);
+    const auto visit = [&](Index first, auto& sigmoids) __attribute__((always_inline)) {
+      constexpr int kCount = sizeof sigmoids / sizeof(Vector);
+      const auto p = [&](int i) { return load(sides + (first + i) * 2 * n, lanes) + p_shift; };
+      MNO_UNROLL for (int i = 0; i < kCount; ++i) sigmoids[i] = p(i);
+      VectorMath::sigmoids(sigmoids);
+      MNO_UNROLL for (int i = 0; i < kCount; ++i) {
+        body(first + i, p(i), load(sides + (first + i) * 2 * n + n, lanes) + q_shift, sigmoids[i]);
+      }
+    };
+    Index row = 0;
+    for (Vector several[kTogether]; row + kTogether <= rows; row += kTogether) visit(row, several);
+    for (Vector one[1]; row < rows; ++row) visit(row, one);
   }
 
   void block(Index sample) const {
@@ -253,12 +268,9 @@ class SpectralWorker {
                 2 * n});
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
-          const Vector p_shift = load(shifts + i, lanes), q_shift = load(shifts + n + i, lanes);
-          for (Index j = 0; j < rows; ++j) {
-            const float* p = sides + j * 2 * n + i;
-            const Vector q = load(p + n, lanes) + q_shift;
-            store(gated + j * pitch + i, silu(load(p, lanes) + p_shift).value * q);
-          }
+          each_gate(sides + i, shifts + i, rows, lanes,
+                    [&](Index j, Vector p, Vector q, Vector sigmoid) __attribute__((
+                        always_inline)) { store(gated + j * pitch + i, p * q * sigmoid); });
         });
       }
       float* h = next + first * next_pitch;
@@ -284,18 +296,18 @@ class SpectralWorker {
       multiply({rows, c, s.hidden, of_h, c, 1, w.down, round_up(n, kMostLanes), gated, pitch});
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
-          const Vector p_shift = load(shifts + i, lanes), q_shift = load(shifts + n + i, lanes);
           Vector p_sum{}, q_sum{};
-          for (Index j = 0; j < rows; ++j) {
-            const Index p = j * 2 * n + i;
-            const Vector q = load(sides + p + n, lanes) + q_shift;
-            const auto [value, slope] = silu(load(sides + p, lanes) + p_shift);
-            const Vector of_gated = load(gated + j * pitch + i, lanes);
-            const Vector of_p = of_gated * q * slope, of_q = of_gated * value;
-            store(gated + j * pitch + i, value * q);
-            store(of_sides + p, of_p, lanes), store(of_sides + p + n, of_q, lanes);
-            p_sum += of_p, q_sum += of_q;
-          }
+          each_gate(
+              sides + i, shifts + i, rows, lanes,
+              [&](Index j, Vector p, Vector q, Vector sigmoid) __attribute__((always_inline)) {
+                const Vector silu = p * sigmoid, of_gated = load(gated + j * pitch + i, lanes);
+                const Vector of_p = of_gated * q * (sigmoid + silu - silu * sigmoid),
+                             of_q = of_gated * silu;
+                store(gated + j * pitch + i, silu * q);
+                store(of_sides + j * 2 * n + i, of_p, lanes),
+                    store(of_sides + j * 2 * n + n + i, of_q, lanes);
+                p_sum += of_p, q_sum += of_q;
+              });
           store(of_shifts + i, load(of_shifts + i, lanes) + p_sum, lanes);
           store(of_shifts + n + i, load(of_shifts + n + i, lanes) + q_sum, lanes);
         });
@@ -316,5 +328,15 @@ class SpectralWorker {
   const Layout at;
   const Index channels, hidden, points;
 };
+
+}  // namespace
+
+Index spectral_scratch(const SpectralStack& stack, Index members) {
+  return SpectralWorker::scratch_size(stack, members);
+}
+
+void spectral(const SpectralStack& stack, const SpectralShare& share) {
+  SpectralWorker::run(stack, share);
+}
 
 }  // namespace mno::cpu::MNO_ISA
