@@ -24,11 +24,11 @@ function(mno_module name)
   target_compile_definitions(${name} PRIVATE MNO_MODULE=${name})
 endfunction()
 
-# The CUDA back end. Its kernels are compiled once for each precision, so that they build in
-# parallel. `platform` is the folder of the platform.cuh to compile them against.
+# The CUDA back end. Its largest kernels are compiled once for each precision, so that they build
+# in parallel. `platform` is the folder of the platform.cuh to compile them against.
 function(mno_cuda_module name platform)
   set(cuda ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc/cuda)
-  mno_module(${name} ${cuda}/bindings.cpp ${cuda}/backend.cu ${ARGN})
+  mno_module(${name} ${cuda}/bindings.cpp ${cuda}/backend.cu ${cuda}/spectral.cu ${ARGN})
   target_include_directories(${name} PRIVATE ${platform})
   foreach(math Fma Tf32 Bf16)
     add_library(${math} OBJECT ${cuda}/launchers.cu)

@@ -3,6 +3,10 @@
 
 #include <algorithm>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "../backend.h"
 #include "sharing.h"
 
@@ -12,6 +16,17 @@ namespace {
 // A team takes its samples through one layer after another, so that a layer's multipliers stay in
 // the cache. If nothing is kept, it takes this many at a time, which bounds the memory.
 constexpr Index kSamplesAtOnce = 8;
+
+// malloc maps a large array afresh for every call, and faulting in its small pages would take a
+// good part of the forward pass. So this asks for large pages, as NumPy does.
+void prefer_large_pages([[maybe_unused]] float* array, [[maybe_unused]] Index count) {
+#ifdef __linux__
+  constexpr Index kPage = 2 << 20;
+  const Index address = reinterpret_cast<std::uintptr_t>(array), begin = round_up(address, kPage);
+  const Index bytes = (address + count * Index{sizeof(float)} - begin) / kPage * kPage;
+  if (bytes > kPage) madvise(reinterpret_cast<void*>(begin), bytes, MADV_HUGEPAGE);
+#endif
+}
 
 // The L matrices of `from` (L, rows, columns), or their transposes, with padded rows.
 class PaddedMatrices {
@@ -66,6 +81,7 @@ void run(const SpectralStack& s, Context& context) {
   const Index workers = teams * members, most = ceil_div(s.samples, teams);
   const Index at_once = s.kept ? most : lesser(most, kSamplesAtOnce);
 
+  if (s.kept && !s.backward) prefer_large_pages(s.kept, s.layers * s.samples * s.kept_size());
   const PaddedMatrices up(s.weights.up, s.layers, 2 * hidden, 2 * channels, !s.backward, context);
   const PaddedMatrices down(s.weights.down, s.layers, channels, hidden, !s.backward, context);
   const Index fields = s.backward ? 1 : s.kept ? 0 : 2 * at_once;

@@ -254,6 +254,12 @@ class SpectralWorker {
     for (Vector one[1]; row < rows; ++row) visit(row, one);
   }
 
+  // What is kept outgrows the caches, so each product fetches as much of it as it writes itself.
+  static MNO_INLINE void multiply_and_fetch(TileProduct product, const float* ahead) {
+    product.ahead = ahead, product.ahead_pitch = product.columns;
+    multiply(product);
+  }
+
   void block(Index sample) const {
     const Index c = channels, n = hidden, pitch = round_up(n, kLanes);
     const bool last = w.layer + 1 == s.layers;
@@ -264,8 +270,9 @@ class SpectralWorker {
     each_tile([&](Index first, Index rows) {
       const float* both = inputs(w.layer, sample) + first * 2 * c;
       float* sides = s.kept ? kept_sides(sample) + first * 2 * n : w.scratch + at.sides;
-      multiply({rows, 2 * c, 2 * s.hidden, both, 2 * c, 1, w.up, round_up(2 * n, kMostLanes), sides,
-                2 * n});
+      multiply_and_fetch({rows, 2 * c, 2 * s.hidden, both, 2 * c, 1, w.up,
+                          round_up(2 * n, kMostLanes), sides, 2 * n},
+                         next + first * next_pitch);
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
           each_gate(sides + i, shifts + i, rows, lanes,
@@ -275,8 +282,9 @@ class SpectralWorker {
       }
       float* h = next + first * next_pitch;
       copy_rows(both, 2 * c, h, next_pitch, rows);
-      multiply({rows, n, s.channels, gated, pitch, 1, w.down, round_up(c, kMostLanes), h,
-                next_pitch, Store::kAdd});
+      multiply_and_fetch({rows, n, s.channels, gated, pitch, 1, w.down, round_up(c, kMostLanes), h,
+                          next_pitch, Store::kAdd},
+                         sides + rows * 2 * n);
     });
   }
 
@@ -293,7 +301,8 @@ class SpectralWorker {
       float* of_h = s.out + start;
       if (w.layer + 1 == s.layers) copy_rows(s.in + start, c, of_h, c, rows);
       // `gated` first holds its own gradient.
-      multiply({rows, c, s.hidden, of_h, c, 1, w.down, round_up(n, kMostLanes), gated, pitch});
+      multiply_and_fetch(
+          {rows, c, s.hidden, of_h, c, 1, w.down, round_up(n, kMostLanes), gated, pitch}, both);
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
           Vector p_sum{}, q_sum{};
@@ -314,12 +323,16 @@ class SpectralWorker {
       }
       multiply({c, rows, s.hidden, of_h, 1, c, gated, pitch, w.gradients.down + w.layer * c * n, n,
                 Store::kAdd});
-      multiply({2 * n, rows, 2 * s.channels, of_sides, 1, 2 * n, both, 2 * c,
-                w.gradients.up + w.layer * 4 * c * n, 2 * c, Store::kAdd});
+      multiply_and_fetch({2 * n, rows, 2 * s.channels, of_sides, 1, 2 * n, both, 2 * c,
+                          w.gradients.up + w.layer * 4 * c * n, 2 * c, Store::kAdd},
+                         kept_modes(sample, 0) + first * c);
       const Index up_pitch = round_up(2 * c, kMostLanes);
-      multiply({rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up, up_pitch, of_h, c, Store::kAdd});
-      multiply({rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up + c, up_pitch,
-                w.field + first * c, c});
+      multiply_and_fetch(
+          {rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up, up_pitch, of_h, c, Store::kAdd},
+          sides + rows * 2 * n);
+      multiply_and_fetch(
+          {rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up + c, up_pitch, w.field + first * c, c},
+          sides + rows * (2 * n + c));
     });
   }
 

@@ -43,7 +43,7 @@ class Emulated:
         self.module.__spec__.loader.exec_module(self.module)
         self.machine = ctypes.CDLL(str(path))
         self.machine.allow_tensor.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-        self.fits = self.module.fits
+        self.fits, self.block_fits = self.module.fits, self.module.block_fits
 
     def allow(self, argument):
         if isinstance(argument, list):

@@ -6,6 +6,8 @@ import torch
 import mno_ext as mno
 from emulation.harness import ROOT, Emulated, emulated
 from oracle import assert_matches, lively, sample
+from spectral_layer_cases import arguments
+from spectral_layer_cases import assert_matches as assert_layers_match
 
 pytestmark = pytest.mark.parametrize("machine", ["emulated-float32"], indirect=True)
 
@@ -19,6 +21,7 @@ BARRIERS = [
 
 def exercise(machine):
     """Calls that between them depend on every barrier."""
+    assert_layers_match(arguments((70,), layers=1), machine.tolerance)
     for options, tasks, x, points, x_gradient in [
         ({"depth": 1}, 17, (), 3, False),
         ({"depth": 3}, 1, (1, 4), 130, False),

@@ -1,4 +1,4 @@
-"""The two stages that every model is made of, on native kernels or in plain torch.
+"""The stages and layers that the models are made of, on native kernels or in plain torch.
 
 Shapes use the same letters throughout. Samples come in G groups, in each of which T tasks meet I
 inputs. P, H and N are the ranks of l, b and tau. There are J points and C channels, and W is the

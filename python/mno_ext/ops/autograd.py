@@ -1,7 +1,7 @@
 """First derivatives from the kernels; every other kind from the reference.
 
-Neither function defines `jvp`: nested `jacfwd` through one that does returns zero without an
-error. `stages.py` sends forward mode to the reference before it gets here.
+No function here defines `jvp`: nested `jacfwd` through one that does returns zero without an
+error. `stages.use_kernels` sends forward mode to the reference before it gets here.
 """
 
 from collections.abc import Callable, Sequence
@@ -129,17 +129,32 @@ class PointStage(torch.autograd.Function):
 
 
 class SpectralLayers(torch.autograd.Function):
-    """apply(grad mode, h, tasks, multipliers, shifts, up, down)"""
+    """apply(grad mode, precision, h, tasks, multipliers, shifts, up, down)
+
+    The precision is None for a library that runs the whole stack in one call.
+    """
 
     @staticmethod
-    def forward(ctx: Any, grad_mode: bool, h: Tensor, *weights: Tensor) -> Tensor:
-        result, kept = native.spectral(h, weights, grad_mode and any(ctx.needs_input_grad))
-        ctx.save_for_backward(kept, h, *weights)
+    def forward(
+        ctx: Any, grad_mode: bool, precision: int | None, h: Tensor, *weights: Tensor
+    ) -> Tensor:
+        keep = grad_mode and any(ctx.needs_input_grad)
+        if precision is None:
+            result, *kept = native.spectral(h, weights, keep)
+        else:
+            result, *kept = native.spectral_by_layer(h, weights, keep, precision)
+        ctx.precision = precision
+        ctx.save_for_backward(h, *weights, *kept)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:  # type: ignore[override]
-        (kept, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        wanted, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
+        tensors, kept = saved[:6], saved[6:]
         if _must_stay_differentiable(gradient):
-            return None, *_pull_back(reference.spectral_layers, tensors, wanted, gradient)
-        return None, *_only(wanted, native.spectral_backward(gradient, tensors[1:], kept))
+            return None, None, *_pull_back(reference.spectral_layers, tensors, wanted, gradient)
+        if ctx.precision is None:
+            found = native.spectral_backward(gradient, tensors[1:], *kept)
+        else:
+            found = native.spectral_by_layer_backward(gradient, tensors[1:], kept, ctx.precision)
+        return None, None, *_only(wanted, found)

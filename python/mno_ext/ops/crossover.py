@@ -25,6 +25,25 @@ GPU_LAUNCH_BOUND = 10**9
 GPU_NARROW_HEAD, GPU_NARROW_LAYER = 4, 128
 # With fewer multiply-adds, checking a lone product's operands costs more than its kernel saves.
 MIN_MATMUL = 5 * 10**6
+# The CPU's transform takes time in proportion to the prime factors of a grid's lengths.
+CPU_MAX_PRIME = 250
+
+
+def _has_large_prime(length: int) -> bool:
+    for factor in range(2, CPU_MAX_PRIME + 1):
+        while length % factor == 0:
+            length //= factor
+        if length <= CPU_MAX_PRIME:
+            return False
+    return True
+
+
+def spectral_faster(h: Tensor, down: Tensor) -> bool:
+    """The tensors are those of `spectral_layers`."""
+    if not h.is_cpu:
+        return True
+    narrow = 4 * down.shape[1] * down.shape[2] <= MAX_LAYER
+    return narrow and not any(n > CPU_MAX_PRIME and _has_large_prime(int(n)) for n in h.shape[1:-1])
 
 
 def matmul_faster(a: Tensor, b: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The kernels as torch operators: these functions allocate, and csrc/bindings.cpp checks.
+"""The kernels as torch operators: these functions allocate, and the bindings in csrc check.
 
 The operators have no autograd formula on purpose. With `torch.library.register_autograd`,
 `torch.func.jvp` returns zero without an error; `autograd.py` wraps them instead.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import crossover, libraries
+from . import crossover, libraries, reference
 
 Launch = Callable[..., None]
 
@@ -167,6 +167,79 @@ def spectral_backward(
     gradients = [_like(tensor, gradient) for tensor in (gradient, *weights)]
     launch("spectral", gradient, 0, gradient, weights, kept, gradients[0], gradients[1:])
     return gradients
+
+
+class _Channels:
+    """The layout of a GPU's spectral layers: fields (B, C, points) and modes (B, C modes, 2)."""
+
+    def __init__(self, h: Tensor) -> None:
+        self.grid, self.axes = h.shape[1:-1], tuple(range(2, h.ndim))
+        self.modes = h.shape[-1], *self.grid[:-1], self.grid[-1] // 2 + 1
+        self.sizes = math.prod(self.grid), self.grid[-1]
+
+    def first(self, h: Tensor) -> Tensor:
+        return h.flatten(1, -2).mT.clone(memory_format=torch.contiguous_format)
+
+    def last(self, field: Tensor) -> Tensor:
+        return field.mT.unflatten(1, self.grid).contiguous()
+
+    def weights(self, weights: list[Tensor]) -> list[Tensor]:
+        """Each with the layers along its first axis."""
+        tasks, multipliers, shifts, up, down = weights
+        multipliers = reference.hermitian(multipliers, self.grid[-1]).flatten(2, -2)
+        moved = tasks.transpose(0, 1), multipliers, shifts.transpose(0, 1), up, down
+        return [tensor.contiguous() for tensor in moved]
+
+    def transform(self, field: Tensor) -> Tensor:
+        modes = torch.fft.rfftn(field.unflatten(2, self.grid), dim=self.axes)
+        return torch.view_as_real(modes.flatten(1).contiguous())
+
+    def invert(self, modes: Tensor) -> Tensor:
+        """Without dividing by the number of points, which the multiplier's kernel does."""
+        modes = torch.view_as_complex(modes).unflatten(1, self.modes)
+        return torch.fft.irfftn(modes, self.grid, self.axes, "forward").flatten(2).contiguous()
+
+
+@_operator("(Tensor h, Tensor[] weights, bool keep, int precision) -> Tensor[]")
+def spectral_by_layer(
+    launch: Launch, h: Tensor, weights: list[Tensor], keep: bool, precision: int
+) -> list[Tensor]:
+    """The result on a GPU, with torch's transforms between the kernels. With `keep`, each layer's
+    modes, h and g follow it."""
+    layout, kept = _Channels(h), []
+    h = layout.first(h)
+    for tasks, multipliers, *block in zip(*layout.weights(weights), strict=True):
+        modes = layout.transform(h)
+        product, result = _like(modes, h), _like(h, h)
+        call = tasks, multipliers, modes, *layout.sizes
+        launch("multiply_modes", h, precision, *call, product, [])
+        g = layout.invert(product)
+        launch("gated_block", h, precision, [h, g, *block], [], [result])
+        kept += [modes, h, g] if keep else []
+        h = result
+    return [layout.last(h), *kept]
+
+
+@_operator("(Tensor gradient, Tensor[] weights, Tensor[] kept, int precision) -> Tensor[]")
+def spectral_by_layer_backward(
+    launch: Launch, gradient: Tensor, weights: list[Tensor], kept: list[Tensor], precision: int
+) -> list[Tensor]:
+    """Gradients of [h, *weights]."""
+    layout = _Channels(gradient)
+    weights, upstream = layout.weights(weights), [layout.first(gradient)]
+    found = [_like(tensor, gradient) for tensor in weights]
+    for layer in reversed(range(len(kept) // 3)):
+        tasks, multipliers, *block = (tensor[layer] for tensor in weights)
+        own, (modes, h, g) = [tensor[layer] for tensor in found], kept[3 * layer : 3 * layer + 3]
+        of_h, of_g, product = _like(h, h), _like(h, h), _like(modes, h)
+        launch("gated_block", h, precision, [h, g, *block], upstream, [of_h, of_g, *own[2:]])
+        call = tasks, multipliers, layout.transform(of_g), *layout.sizes
+        launch("multiply_modes", h, precision, *call, product, [modes, *own[:2]])
+        upstream = [of_h, layout.invert(product)]
+    # The multipliers' gradient is Hermitian already.
+    of_multipliers = found[1].unflatten(2, layout.modes).movedim(2, -1)
+    moved = found[0].transpose(0, 1), of_multipliers, found[2].transpose(0, 1), *found[3:]
+    return [layout.last(upstream[0] + upstream[1]), *(tensor.contiguous() for tensor in moved)]
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

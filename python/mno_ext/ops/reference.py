@@ -1,7 +1,7 @@
-"""Both stages in plain torch.
+"""Every fused operation in plain torch.
 
 This is the oracle of the tests, the source of higher derivatives, and the path for any dtype,
-device or size that has no kernel. `stages.py` documents the arguments.
+device or size that has no kernel. `stages.py` and `spectral.py` document the arguments.
 """
 
 import math
@@ -117,16 +117,33 @@ def point_stage(
     return finish(raw, table, target, mask, clip)
 
 
+def hermitian(multipliers: Tensor, length: int) -> Tensor:
+    """Multipliers (L, P, *modes, 2, C) as (L, P, C, *modes, 2), without the part that `irfftn`
+    ignores on a CPU. cuFFT's result is undefined with it. `length` is the grid's last."""
+    parts = multipliers.movedim(-1, 2)
+    axes = tuple(range(3, parts.ndim - 2))
+    opposite = parts.flip(axes).roll([1] * len(axes), axes) if axes else parts
+    mirrored = torch.stack([opposite[..., 0], -opposite[..., 1]], -1)
+    waves = torch.arange(parts.shape[-2], device=parts.device)[:, None]
+    return torch.where((waves == 0) | (2 * waves == length), (parts + mirrored) / 2, parts)
+
+
 def spectral_layers(
     h: Tensor, tasks: Tensor, multipliers: Tensor, shifts: Tensor, up: Tensor, down: Tensor
 ) -> Tensor:
-    grid, axes = h.shape[1:-1], tuple(range(2, h.ndim))
+    samples, grid, axes = h.shape[0], h.shape[1:-1], tuple(range(2, h.ndim))
+    multipliers = multipliers.movedim(-1, 2) if h.is_cpu else hermitian(multipliers, grid[-1])
     h = h.movedim(-1, 1).flatten(2)
     layers = zip(tasks.unbind(1), multipliers, shifts.unbind(1), up, down, strict=True)
     for weights, parts, shift, first, second in layers:
-        m = torch.view_as_complex(torch.tensordot(weights, parts.movedim(-1, 1), 1).contiguous())
-        g = torch.fft.irfftn(m * torch.fft.rfftn(h.unflatten(2, grid), dim=axes), grid, axes)
-        both = torch.cat([h, g.flatten(2)], 1)
-        p, q = torch.baddbmm(shift[..., None], first.expand(len(h), -1, -1), both).chunk(2, 1)
-        h = torch.baddbmm(h, second.expand(len(h), -1, -1), functional.silu(p) * q)
-    return h.unflatten(2, grid).movedim(1, -1)
+        # Autocast may round the products, but neither the transforms nor the residual.
+        m = (weights @ parts.flatten(1)).to(h.dtype).unflatten(1, parts.shape[1:])
+        if h.numel() == 0:  # which the transforms refuse
+            g = h * m.sum()
+        else:
+            modes = torch.view_as_complex(m) * torch.fft.rfftn(h.unflatten(2, grid), dim=axes)
+            g = torch.fft.irfftn(modes, grid, axes).flatten(2)
+        both = torch.cat([h, g], 1)
+        p, q = torch.baddbmm(shift[..., None], first.expand(samples, -1, -1), both).chunk(2, 1)
+        h = h + second.expand(samples, -1, -1) @ (functional.silu(p) * q)
+    return h.unflatten(2, grid).movedim(1, -1).contiguous()

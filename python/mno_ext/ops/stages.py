@@ -38,7 +38,7 @@ def _obstacle(
     return None
 
 
-def _use_kernels(
+def use_kernels(
     backend: str,
     tensors: Sequence[Tensor],
     networks: Sequence[Sequence[Tensor]],
@@ -55,7 +55,7 @@ def _use_kernels(
     return True
 
 
-def _prepare_dynamo() -> None:
+def prepare_dynamo() -> None:
     """Dynamo runs an import that it meets. Doing this one at start-up would cost over a second."""
     if torch.compiler.is_dynamo_compiling():
         from . import dynamo  # noqa: F401
@@ -72,7 +72,7 @@ def _samples(
 ) -> Tensor:
     tensors = [head, alpha_branch[0], u_branch[0], *([] if theta is None else [theta])]
     precision = choice.precision(head.device)
-    if not _use_kernels(
+    if not use_kernels(
         backend,
         tensors,
         [alpha_branch[1:-2], u_branch[1:-2]],
@@ -104,7 +104,7 @@ def _points(
 ) -> Tensor:
     precision = choice.precision(x.device)
     # With no layers, a user's own trunk has done all but one matrix product.
-    if not layers or not _use_kernels(
+    if not layers or not use_kernels(
         backend,
         [coefficients, x],
         [layers],
@@ -138,7 +138,7 @@ def sample_stage(
         theta: dense (P, H, N); with a plan, the values (nnz,) or None for ones.
         plan: where the non-zeros are, from `sparse.make_plan`.
     """
-    _prepare_dynamo()
+    prepare_dynamo()
     return _samples(choice.chosen_backend(), alpha_branch, u_branch, head, theta, plan, activation)
 
 
@@ -164,7 +164,7 @@ def point_stage(
         table: (4, C), a shift and a scale for each channel, then bounds that replace `clip`.
         mask: (G, T, J). A masked output or residual is zero, and still counts in the mean.
     """
-    _prepare_dynamo()
+    prepare_dynamo()
     return _points(
         *(choice.chosen_backend(), x, coefficients, layers, frequencies, table, target, mask),
         *(activation, clip),
