@@ -26,8 +26,8 @@ sanitizers=()
 for tool in memcheck racecheck synccheck; do
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 compute-sanitizer --tool $tool \
     --error-exitcode 1 --report-api-errors no --kernel-name kns=mno \
-    python3 -m pytest --quiet -p no:cacheprovider tests/kernels/test_agreement.py \
-    -k "gpu and (separable or widths or narrow) and not broadcasting" &
+    python3 -m pytest --quiet -p no:cacheprovider tests/kernels/test_{agreement,spectral_kernels}.py \
+    -k "gpu and (separable or widths or narrow or grids or wide_layers) and not broadcasting" &
   sanitizers+=($!)
 done
 for sanitizer in "${sanitizers[@]}"; do wait "$sanitizer" || status=1; done

@@ -90,6 +90,8 @@ class Gated {
   static MNO_DEVICE Gradient gradient() {
     return {warp_index() % kWarpRows * (kWidth / kWarpRows), warp_index() / kWarpRows * 16};
   }
+  // Knowing that a product takes one step, nvcc holds operands for the next one, and spills.
+  static MNO_DEVICE int depth() { return opaque(kWidth); }
   static MNO_DEVICE int quarter(const GatedBlock& s, int i) {
     return (i / 2 * 2 * s.hidden + i % 2) * s.channels;
   }
@@ -139,8 +141,8 @@ class Gated {
     const float* shifts = s.shifts + (2 * sample + which) * s.hidden;
     Values::each(
         [&](int i, int j) { sum.v[i][j] = sum.column(j) < s.hidden ? shifts[sum.column(j)] : 0; });
-    sum.template multiply<Along::kDepth>(points(kH), weights(2 * which), kWidth);
-    sum.template multiply<Along::kDepth>(points(kG), weights(2 * which + 1), kWidth);
+    sum.template multiply<Along::kDepth>(points(kH), weights(2 * which), depth());
+    sum.template multiply<Along::kDepth>(points(kG), weights(2 * which + 1), depth());
     return sum;
   }
 
@@ -153,7 +155,7 @@ class Gated {
     q.store(points(kGated));
     barrier();
     Values sum = values();
-    sum.template multiply<Along::kDepth>(points(kGated), weights(kDown), kWidth);
+    sum.template multiply<Along::kDepth>(points(kGated), weights(kDown), depth());
     place.write(place.s.out, sum, place.s.h);
   }
 
@@ -162,7 +164,7 @@ class Gated {
                                   Gradient (&of_weights)[kMatrices], Values (&of_shifts)[2]) {
     const GatedBlock& s = place.s;
     Values gated = values();
-    gated.template multiply<Along::kOuter>(points(kUpstream), weights(kDown), kWidth);
+    gated.template multiply<Along::kOuter>(points(kUpstream), weights(kDown), depth());
     // p and q become their gradients, and the gradient in `gated` becomes the value.
     Values::each([&](int i, int j) {
       const Activated<float> gate = silu(p.v[i][j]);
@@ -180,8 +182,8 @@ class Gated {
     of_weights[kDown].template multiply<Along::kOuter>(points(kUpstream), points(kGated), kPoints);
     const auto pull_back = [](int input) {
       Values sum = values();
-      sum.template multiply<Along::kOuter>(points(kOfP), weights(input), kWidth);
-      sum.template multiply<Along::kOuter>(points(kOfQ), weights(2 + input), kWidth);
+      sum.template multiply<Along::kOuter>(points(kOfP), weights(input), depth());
+      sum.template multiply<Along::kOuter>(points(kOfQ), weights(2 + input), depth());
       return sum;
     };
     place.write(s.out, pull_back(kH), s.upstream, s.more_upstream);

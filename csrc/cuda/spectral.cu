@@ -13,6 +13,7 @@ struct GatedPlan {
 template <class Math, int kWidth>
 GatedPlan plan_as(bool backward) {
   using G = Gated<Math, kWidth>;
+  static_assert(G::bytes(true) <= (kWidth == 32 ? 99 : 163) * 1024);
   return {backward ? gated_kernel<Math, kWidth, true> : gated_kernel<Math, kWidth, false>,
           G::kThreads, G::kPoints, G::kWarpRows, G::bytes(backward)};
 }

@@ -12,6 +12,7 @@ from mno_ext.cli import main
 from mno_ext.models import self_check
 from mno_ext.ops import choice
 from oracle import lively, sample
+from spectral_layer_cases import arguments, results
 from zoo import LOSS_STEP, launches
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -61,6 +62,31 @@ def test_a_captured_step_replays_on_new_data(case, density):
         tensor.uniform_()
     graph.replay()
     assert_same(found, step(model, inputs))
+
+
+def test_captured_spectral_layers_replay_on_new_data():
+    tensors = [t.cuda() for t in arguments((12, 10), channels=19)]
+
+    def run():
+        leaves = [t.detach().requires_grad_() for t in tensors]
+        y = mno.ops.spectral_layers(*leaves)
+        return [y.detach(), *torch.autograd.grad(y.square().sum(), leaves)]
+
+    with mno.backend("native"):
+        run()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            found = run()
+        tensors[0].normal_()
+        graph.replay()
+        assert_same(found, run())
+
+
+def test_the_spectral_reference_is_the_same_on_both_devices():
+    """cuFFT and the CPU's transforms differ on spectra that are not Hermitian."""
+    tensors = [t.double() for t in arguments((12, 10))]
+    found = results([t.cuda() for t in tensors])
+    torch.testing.assert_close([t.cpu() for t in found], results(tensors))
 
 
 def test_a_step_never_waits_for_the_gpu(case):

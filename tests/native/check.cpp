@@ -1,11 +1,14 @@
-// Checks both CPU stages against plain loops in float64, with no Python, so that it can be
+// Checks the CPU kernels against plain loops in float64, with no Python, so that it can be
 // cross-compiled. Gradients are checked against differences of those loops.
 #include <cmath>
+#include <complex>
 #include <cstdio>
 #include <deque>
+#include <numeric>
 #include <random>
 
 #include "../../csrc/cpu/runtime.h"
+#include "../../csrc/cpu/spectral.h"
 #include "../../csrc/network.h"
 #include "../../csrc/sample_stage.h"
 
@@ -150,30 +153,111 @@ struct Problem {
     return loss;
   }
 
-  // Along its own gradient, the exact loss must rise at the gradient's squared length. Along a
-  // random direction it must rise at their dot product, which also shows a missing term.
-  bool passes() {
-    const double loss = exact_loss();
-    bool passed = std::abs(kernel_loss() / loss - 1) < kTolerance;
-    for (Array* array : {&l, &b, &theta, &head, &x, &w1, &b1, &w2, &b2}) {
-      const Doubles start = array->exact, gradient(array->gradient.begin(), array->gradient.end());
-      double length = 0;
-      for (const double entry : gradient) length = std::hypot(length, entry);
-      Doubles along = gradient;
-      for (double& entry : along) entry /= length;
-      for (const Doubles& direction : {along, Array(start.size(), 1).exact}) {
-        double slope = 0;
-        for (std::size_t i = 0; i < start.size(); ++i) {
-          array->exact[i] = start[i] + kStep * direction[i];
-          slope += gradient[i] * direction[i];
-        }
-        passed &= std::abs((exact_loss() - loss) / kStep - slope) < kTolerance * length;
-      }
-      array->exact = start;
-    }
-    return passed;
-  }
+  std::vector<Array*> arrays() { return {&l, &b, &theta, &head, &x, &w1, &b1, &w2, &b2}; }
 };
+
+// Two spectral layers on a grid of rows and columns. The loss is a weighted sum of the result.
+struct SpectralProblem {
+  static constexpr int kB = 2, kL = 2, kC = 5, kHidden = 7;
+  int rows, columns, points = rows * columns, waves = columns / 2 + 1, modes = rows * waves;
+  Array h{kB * points * kC, 1}, tasks{kB * kL * kP, 1}, multipliers{kL * kP * modes * 2 * kC, 0.5f};
+  Array shifts{kB * kL * 2 * kHidden, 1}, up{kL * 4 * kHidden * kC, 0.4f};
+  Array down{kL * kC * kHidden, 0.4f}, upstream{kB * points * kC, 1};
+
+  Doubles convolve(const double* field, int sample, int layer) const {
+    Doubles g(points * kC);
+    for (int k = 0; k < modes; ++k) {
+      std::vector<std::complex<double>> wave;
+      for (int j = 0; j < points; ++j) {
+        const double turns =
+            1.0 * (k / waves) * (j / columns) / rows + 1.0 * (k % waves) * (j % columns) / columns;
+        wave.push_back(std::polar(1.0, 2 * M_PI * turns));
+      }
+      const double copies = 2 * (k % waves) % columns ? 2 : 1;
+      for (int c = 0; c < kC; ++c) {
+        std::complex<double> mode, m;
+        for (int j = 0; j < points; ++j) mode += field[j * kC + c] * std::conj(wave[j]);
+        for (int p = 0; p < kP; ++p) {
+          const double* part = &multipliers.exact[((layer * kP + p) * modes + k) * 2 * kC + c];
+          m += tasks.exact[(sample * kL + layer) * kP + p] * std::complex(part[0], part[kC]);
+        }
+        for (int j = 0; j < points; ++j)
+          g[j * kC + c] += copies * (m * mode * wave[j]).real() / points;
+      }
+    }
+    return g;
+  }
+
+  double exact_loss() const {
+    Doubles y = h.exact;
+    for (int call = 0; call < kB * kL; ++call) {
+      const int sample = call / kL, layer = call % kL;
+      double* field = &y[sample * points * kC];
+      const Doubles g = convolve(field, sample, layer);
+      for (int j = 0; j < points; ++j) {
+        double sides[2 * kHidden];
+        for (int i = 0; i < 2 * kHidden; ++i) {
+          const double* row = &up.exact[(layer * 2 * kHidden + i) * 2 * kC];
+          sides[i] = shifts.exact[call * 2 * kHidden + i];
+          for (int c = 0; c < kC; ++c)
+            sides[i] += row[c] * field[j * kC + c] + row[kC + c] * g[j * kC + c];
+        }
+        for (int e = 0; e < kC * kHidden; ++e) {
+          const double gated =
+              activate(Activation::kSilu, sides[e % kHidden]) * sides[kHidden + e % kHidden];
+          field[j * kC + e / kHidden] += down.exact[layer * kC * kHidden + e] * gated;
+        }
+      }
+    }
+    return std::inner_product(y.begin(), y.end(), upstream.exact.begin(), 0.0);
+  }
+
+  double kernel_loss() {
+    Workspace context;
+    context.threads = 2;
+    const cpu::OwnedFourierPlan plan({rows, columns});
+    cpu::SpectralStack s{kB, kL, kP, kC, kHidden, plan};
+    s.weights = {tasks.values.data(), multipliers.values.data(), shifts.values.data(),
+                 up.values.data(), down.values.data()};
+    s.in = h.values.data(), s.out = context.allocate(h.values.size());
+    s.kept = context.allocate(kL * kB * s.kept_size());
+    cpu::run(s, context);
+    const double loss =
+        std::inner_product(upstream.exact.begin(), upstream.exact.end(), s.out, 0.0);
+    s.backward = true, s.in = upstream.values.data(), s.out = h.gradient.data();
+    s.gradients = {tasks.gradient.data(), multipliers.gradient.data(), shifts.gradient.data(),
+                   up.gradient.data(), down.gradient.data()};
+    cpu::run(s, context);
+    return loss;
+  }
+
+  std::vector<Array*> arrays() { return {&h, &tasks, &multipliers, &shifts, &up, &down}; }
+};
+
+// Along its own gradient, the exact loss must rise at the gradient's squared length. Along a
+// random direction it must rise at their dot product, which also shows a missing term.
+template <class P>
+bool passes(P problem) {
+  const double loss = problem.exact_loss();
+  bool passed = std::abs(problem.kernel_loss() / loss - 1) < kTolerance;
+  for (Array* array : problem.arrays()) {
+    const Doubles start = array->exact, gradient(array->gradient.begin(), array->gradient.end());
+    double length = 0;
+    for (const double entry : gradient) length = std::hypot(length, entry);
+    Doubles along = gradient;
+    for (double& entry : along) entry /= length;
+    for (const Doubles& direction : {along, Array(start.size(), 1).exact}) {
+      double slope = 0;
+      for (std::size_t i = 0; i < start.size(); ++i) {
+        array->exact[i] = start[i] + kStep * direction[i];
+        slope += gradient[i] * direction[i];
+      }
+      passed &= std::abs((problem.exact_loss() - loss) / kStep - slope) < kTolerance * length;
+    }
+    array->exact = start;
+  }
+  return passed;
+}
 
 int one_after_another(Index begin, Index end, Index, void (*body)(Index, Index, void*),
                       void* data) {
@@ -188,9 +272,14 @@ int main() {
   int failures = 0;
   for (int i = 0; i < 4; ++i) {
     Problem problem{static_cast<Activation>(i), i % 2 == 1, i / 2 == 1};
-    const bool passed = problem.passes();
+    const bool passed = passes(problem);
     std::printf("%s: activation %d, %s theta, %s points\n", passed ? "ok" : "FAILED", i,
                 problem.sparse ? "sparse" : "dense", problem.shared ? "shared" : "per-sample");
+    failures += !passed;
+  }
+  for (const int columns : {8, 7}) {
+    const bool passed = passes(SpectralProblem{6, columns});
+    std::printf("%s: spectral layers on 6 x %d points\n", passed ? "ok" : "FAILED", columns);
     failures += !passed;
   }
   return failures;

@@ -46,6 +46,27 @@ def _error(model: OperatorModel, device: torch.device) -> float:
     return float(torch.stack(errors).max())
 
 
+def _spectral_error(device: torch.device) -> float:
+    shapes = (3, 12, 10, 19), (3, 2, 2), (2, 2, 12, 6, 2, 19), (3, 2, 42), (2, 42, 38), (2, 19, 21)
+    scales = 1, 1, 0.5, 1, 0.1, 0.1
+    tensors = [scale * torch.randn(shape) for scale, shape in zip(scales, shapes, strict=True)]
+    upstream = torch.randn(shapes[0])
+
+    def results(backend: str, like: Tensor) -> list[Tensor]:
+        leaves = [tensor.to(like).detach().requires_grad_() for tensor in tensors]
+        with ops.backend(backend):
+            y = ops.spectral_layers(*leaves)
+            found = y, *torch.autograd.grad(y, leaves, upstream.to(like))
+        return [tensor.detach().cpu().double() for tensor in found]
+
+    found, expected = (
+        results("native", upstream.to(device)),
+        results("reference", upstream.double()),
+    )
+    errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
 def self_check() -> list[CheckResult]:
     """Outputs, loss and gradients of every model, on every device that has kernels."""
     devices = [torch.device("cpu")]
@@ -66,4 +87,6 @@ def self_check() -> list[CheckResult]:
             tolerance = TOLERANCES[choice.precision(device)]
             for name, model in models.items():
                 results.append(CheckResult(str(device), name, _error(model, device), tolerance))
+            error = _spectral_error(device)
+            results.append(CheckResult(str(device), "spectral layers", error, tolerance))
     return results
