@@ -50,6 +50,17 @@ def test_the_well_gives_all_fields_and_the_declared_parameters():
         assert {k: v.ravel().tolist() for k, v in each.sensors.items()} == {"x": [*X], "y": [*Y]}
 
 
+def test_a_model_reads_new_files_of_the_well(mno_shell, any_model_will_do):
+    for k in range(1, 5):
+        well(f"a_Re_{k}.hdf5", 3, field("t1_fields/v", RNG.random((3, 3, 4, 4, 2))), Re=k)
+    data = proposed()
+    mno_shell.train("data-mno.npz", steps=2)
+    for name, out in (("data-mno.npz", "all.npz"), ("a_Re_4.hdf5", "last.npz")):
+        mno_shell(f"predict run {name} --out {out}")
+    assert np.load("all.npz")["y"].shape == data.y.shape
+    np.testing.assert_allclose(np.load("last.npz")["y"], np.load("all.npz")["y"][-3:], atol=1e-5)
+
+
 @pytest.mark.parametrize("tensor", [(2, 2), (4,)])
 @pytest.mark.parametrize("stored", [(2, 4, 4), (2, 4, 4, 1)])
 def test_the_well_with_a_material_a_tensor_and_a_scalar_for_each_run(tensor, stored):

@@ -18,11 +18,11 @@ Y = RNG.normal(size=(4, 9, 2))  # (sample, point, channel)
 
 def test_comsol_files_that_differ_in_a_number(mno_shell):
     for a, y in zip((2, 4, 6, 8), Y, strict=True):
-        save_comsol(f"box_a{a}.dat", NODES, {"u (m/s) @ Re=50": y[:, 0], "p @ Re=50": y[:, 1]})
+        save_comsol(f"box_a{a}.dat", NODES, {"a.u1 (m/s) @ Re=50": y[:, 0], "p @ Re=50": y[:, 1]})
     data = proposed()
     assert_holds(data, alpha=[2, 4, 6, 8], x=XY, y=Y)
     assert data.schema.titles("x") == ["x [m]", "y [m]"]
-    assert data.schema.titles("y") == ["u (m/s)", "p"] and data.schema.columns("alpha") == ["a"]
+    assert data.schema.titles("y") == ["a.u1 (m/s)", "p"] and data.schema.columns("alpha") == ["a"]
 
 
 @pytest.mark.parametrize("delimiter", " ,;")

@@ -92,7 +92,8 @@ class Catalog:
             arrays, self._room = source.arrays, self._room - size
         else:
             arrays = {name: self._reopening(source, name) for name in source.arrays}
-        self.arrays[source] = _numbers_in_names(path, arrays) | arrays
+        grouped = {} if source.format == "table" else arrays  # a title's slash is in its unit
+        self.arrays[source] = _numbers_in_names(path, grouped) | arrays
 
     def _reopening(self, source: Source, name: str) -> Array:
         self._open.add(source)

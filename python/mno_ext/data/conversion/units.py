@@ -178,7 +178,9 @@ class Parts:
                 match = replace(match, array=blank)
             view = bind(spec, match, self.request.missing if spec.role in with_gaps else None)
             view, positions = naming.annotated(view, title, arrays)
-            units |= {name: arrays[name].unit for name in match.array.entries or ()}
+            units |= {
+                name: arrays[name].unit for name in match.array.entries or () if name in arrays
+            }
             if FILE in view.sizes:
                 view = self._entry_of_unit(view, number)
             if spec.role in INPUTS and spec.name in self.request.labels:
