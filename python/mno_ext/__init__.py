@@ -3,7 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .models import MNO, DeepONetC, Mean, MIONet, SeparableMNO, Surrogate, Wrapper, load, save
+from .models import (
+    MNO,
+    DeepONetC,
+    KernelMNO,
+    Mean,
+    MIONet,
+    SeparableMNO,
+    Surrogate,
+    Wrapper,
+    load,
+    save,
+)
 from .ops import backend
 from .schema import Quantity, Schema
 
@@ -26,6 +37,7 @@ __all__ = [
     "MNO",
     "Dataset",
     "DeepONetC",
+    "KernelMNO",
     "MIONet",
     "Mean",
     "Physics",

@@ -8,6 +8,7 @@ from mno_ext.data import Samples
 from mno_ext.models import OutputScale, Surrogate
 from mno_ext.models.datasets import physical_outputs, warped_outputs
 from mno_ext.models.records import fingerprint
+from mno_ext.models.widths import factors
 
 
 def has_bands(model: Surrogate) -> bool:
@@ -25,9 +26,11 @@ def check_bands(model: Surrogate) -> None:
 
 
 def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Tensor]:
-    """The low and high edges around the model's outputs `y` (B, J, C) for `inputs`."""
+    """The low and high edges around the model's outputs `y` (B, J, C) for `inputs` and their x."""
     assert model.bands is not None
     width, limit = model.bands.half_width.to(y), model.clip or math.inf
+    if model.bands.widths is not None:
+        width = width * factors(model, model.bands.widths, inputs, y)
     low, high = y - width, y + width
     if (scaling := model.scaling) is not None and isinstance(scaling.y, OutputScale):
         warped = warped_outputs(scaling, inputs, y)
@@ -47,4 +50,7 @@ def describe_bands(model: Surrogate) -> str:
     kinds, names = model.scaling.output_kinds(), model.schema.titles("y")
     widths = model.bands.half_width.tolist()
     parts = (f"{forms[k](w)} for {n}" for k, w, n in zip(kinds, widths, names, strict=True))
-    return f"The {100 * model.bands.coverage:g}% bands are the prediction {', '.join(parts)}."
+    start = f"The {100 * model.bands.coverage:g}% bands are"
+    if model.bands.widths is None:
+        return f"{start} the prediction {', '.join(parts)}."
+    return f"{start} typically the prediction {', '.join(parts)}; each has a width of its own."

@@ -1,5 +1,6 @@
 """Predict a dataset in bounded memory, noting clipped outputs and unfamiliar inputs."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from mno_ext.analysis.cautions import Cautions, marks_of
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.formats.arrays import MAX_BYTES
-from mno_ext.data.subsets import inputs_only
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import CALL_SAMPLES, align, output_chunks
 from mno_ext.models.support.judging import Judge
@@ -65,7 +65,9 @@ class Predictor:
 
     def band(self, block: range) -> Band:
         y = self.values(block)
-        inputs = inputs_only(self.aligned).block(block.start, block.stop)
+        view = copy.copy(self.aligned)
+        view.y = None  # it need not be read
+        inputs = view.block(block.start, block.stop)
         edges = band_edges(self.model, y[..., self.order.argsort()], inputs)
         low, high = (edge[..., self.order] for edge in edges)
         unbounded = self.unsupported[block.start : block.stop, None, None] & ~y.isnan()

@@ -1,6 +1,6 @@
 """Choose the validation samples, so that no held-out task or input is seen in training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -16,13 +16,31 @@ ENOUGH = 8
 
 
 @dataclass(frozen=True)
+class OutOfFold:
+    """Predictions for samples that a model was trained on, each made without that sample."""
+
+    samples: Tensor  # (n,), rising
+    y: Tensor  # (n, J, C), physical, in the model's order of channels, and zero where masked
+    description: str
+    folds: list["Split"]  # whose validation samples these are
+    spread: Tensor | None = None  # (n, C): that of the model's kernel, also without the sample
+
+    def rows(self, samples: Tensor) -> Tensor:
+        return torch.searchsorted(self.samples, samples.contiguous())
+
+
+@dataclass(frozen=True)
 class Split:
-    """Sample numbers for training and validation; `description` says what was held out and why."""
+    """Sample numbers for training and validation; `description` says what was held out and why.
+
+    With `out_of_fold`, this is one fold, and the final model has seen its validation samples too.
+    """
 
     train: Tensor
     validation: Tensor
     held_out: Literal["tasks", "inputs", "tasks and inputs"]
     description: str
+    out_of_fold: OutOfFold | None = field(default=None, repr=False)
 
 
 def split_data(data: Dataset, seed: int = 0) -> Split:

@@ -3,6 +3,7 @@
 from .agreement import CheckResult, self_check
 from .architectures import MODELS
 from .deeponet import DeepONetC
+from .kernel.model import KernelMNO
 from .mean import Mean
 from .mionet import MIONet
 from .mno import MNO
@@ -26,6 +27,7 @@ __all__ = [
     "CheckResult",
     "ConvBranch",
     "DeepONetC",
+    "KernelMNO",
     "MIONet",
     "Mean",
     "OperatorModel",

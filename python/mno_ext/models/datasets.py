@@ -13,6 +13,7 @@ from .surrogate import Surrogate
 
 if TYPE_CHECKING:
     from ..data import Dataset, Samples
+    from ..data.split import OutOfFold
 
 # One call of the model takes at most this many samples, and runs the trunk on at most this many
 # points. Plain torch then needs some tens of MB.
@@ -85,7 +86,7 @@ def output_chunks(
     with evaluating(model):
         done = 0
         for chunk in data.chunks(samples, at_most):
-            y = _outputs(model, chunk)
+            y = call(model, chunk)
             numbers = samples[done : done + len(y)]
             done += len(y)
             if not y.isfinite().all():
@@ -97,8 +98,23 @@ def output_chunks(
             yield numbers, chunk, y
 
 
+def held_out_chunks(
+    model: Surrogate, data: "Dataset", samples: Tensor, known: "OutOfFold | None"
+) -> Iterator[tuple[Tensor, "Samples", Tensor]]:
+    """`output_chunks`, but from the `known` predictions of a model that has seen these samples."""
+    if known is None:
+        yield from output_chunks(model, data, samples)
+        return
+    done = 0
+    for chunk in data.chunks(samples, CALL_SAMPLES):
+        count = len(chunk.columns("u" if chunk.alpha is None else "alpha"))
+        numbers = samples[done : (done := done + count)]
+        yield numbers, chunk, known.y[known.rows(numbers)]
+
+
 @torch.no_grad()
-def _outputs(model: Surrogate, chunk: "Samples") -> Tensor:
+def call(model: Surrogate, chunk: "Samples") -> Tensor:
+    """The outputs (B, J, C) for one chunk, in float64 on the CPU."""
     device = model._like().device
     # Given float64, the model scales and clips in float64, whatever its own dtype.
     alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))

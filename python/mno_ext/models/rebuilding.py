@@ -15,6 +15,7 @@ from .architectures import MODELS
 from .configuration import construct, decode
 from .datasets import evaluating
 from .examples import example_inputs
+from .kernel.model import KernelMNO
 from .mean import Mean
 from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
@@ -31,7 +32,7 @@ RECORDS = {
     "support": Support,
     "accuracy": Accuracy,
 }
-BUILT_IN: dict[str, type[Surrogate]] = {**MODELS, "mean": Mean}
+BUILT_IN: dict[str, type[Surrogate]] = {**MODELS, "kernel": KernelMNO, "mean": Mean}
 
 
 def surrogates_in(model: nn.Module, prefix: str = "") -> dict[str, Surrogate]:

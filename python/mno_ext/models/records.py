@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 # The number of columns of alpha, u, x and y.
 Sizes = Mapping[str, int | None]
+CUES = 9  # that `models.widths` finds
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -99,15 +100,40 @@ class Accuracy:
 
 
 @dataclass(frozen=True, eq=False)
+class Widths:
+    """How a band's width follows the input and the position; `models.widths` reads it."""
+
+    inputs: Tensor  # (n, m + q) float32: standardized training samples
+    points: Tensor  # (P, d), physical
+    profile: Tensor  # (P, C): the logarithm of the usual error near each point
+    mean: Tensor  # (S, C): the mean output at the first S points, standardized
+    cues: Tensor  # (3, F, C): each cue's floor, the logarithm of its usual size, and its power
+
+    def check(self, sizes: Sizes) -> None:
+        channels, inputs = sizes["y"], (sizes["alpha"] or 0) + (sizes["u"] or 0)
+        check_shapes(self, torch.float32, inputs=(None, inputs))
+        check_shapes(self, points=(None, sizes["x"]), mean=(None, channels))
+        check_shapes(self, profile=(len(self.points), channels), cues=(3, CUES, channels))
+        if not (len(self.inputs) and 0 < len(self.mean) <= len(self.points)):
+            raise ValueError("the widths of bands need training inputs and points")
+
+
+@dataclass(frozen=True, eq=False)
 class Bands:
-    """Conformal bands: the prediction plus or minus `half_width`, on the scale of learning."""
+    """The prediction plus or minus `half_width`, on the scale of learning.
+
+    With `widths`, that is the typical width, and each prediction has a factor of its own.
+    """
 
     half_width: Tensor  # (C,), of `scaling.y.warped`, which is physical on a linear scale
     coverage: float
     count: int  # of the tasks, or inputs, that calibrated them
     weights: str  # the fingerprint of the model that was calibrated
+    widths: Widths | None = None
 
     def check(self, sizes: Sizes) -> None:
+        if self.widths is not None:
+            self.widths.check(sizes)
         check_shapes(self, half_width=(sizes["y"],))
         if not 0 < self.coverage < 1 or (self.half_width < 0).any():
             raise ValueError("Bands need a coverage between 0 and 1, and no negative width")

@@ -153,13 +153,16 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
     # Inversion searches the prior's span, so a task's part outside it counts as model error.
     remainders, trials = [], []
     for samples in _by_task(ids, split.validation, HELD_OUT_TASKS):
-        rows = data.take(samples[_some(len(samples), INPUTS)].sort().values)
+        rows = data.take(samples := samples[_some(len(samples), INPUTS)].sort().values)
         alpha = affine.standardize(rows.columns("alpha")[0].double())
         inside = mean + (alpha - mean) @ axes.T @ axes
         remainders.append(alpha - inside)
         u, x, y, mask = _readings(rows)
         response = Response(model, u, x, mask)
         predicted, slopes = response.linearized(inside[None], basis)
+        if (known := split.out_of_fold) is not None:  # the model has seen these, so add its error
+            unseen = _readings(rows._replace(y=known.y[known.rows(samples)]))[2]
+            y = y - unseen + response(alpha[None])[0]
         y = torch.where(mask[..., None], y, predicted[0])
         unit = response.unit(inside, y.abs().maximum(predicted[0].abs()))
         trials.append((response.x, mask, (y - predicted[0]) / unit, slopes[0] / unit))

@@ -3,6 +3,8 @@
 Errors at the points of one task move together, so the task is the exchangeable unit. With n
 calibration tasks, the half-width is the least that covers coverage (n + 1) / n of their points,
 each task weighing the same. The expected share covered on a new task is then at least `coverage`.
+That is exact for a constant width. Widths that are fitted to the same errors are scored on tasks
+that they left out, which comes close.
 """
 
 import math
@@ -12,10 +14,12 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
+from mno_ext.data.split import OutOfFold
 from mno_ext.models import Bands, Surrogate
 from mno_ext.models.datasets import align, output_chunks, warped_outputs
 from mno_ext.models.records import fingerprint
 from mno_ext.training.seen import refuse_seen
+from mno_ext.training.widths import fit_widths
 
 # Errors kept at once. Beyond this, each sample gives a random part of its points.
 MAX_SCORES = 1 << 20
@@ -71,13 +75,19 @@ def reserve(data: Dataset, split: Split, coverage: float, seed: int = 0) -> tupl
 
 
 def calibrate(
-    model: Surrogate, data: Dataset, coverage: float = 0.9, samples: Tensor | None = None
+    model: Surrogate,
+    data: Dataset,
+    coverage: float = 0.9,
+    samples: Tensor | None = None,
+    *,
+    constant: bool = False,
 ) -> Bands:
     """Set `model.bands` from `data`, or from its `samples`, and return them.
 
     The tasks must have played no part in choosing the weights, in training or in validation.
+    Each prediction gets a width of its own, unless the bands are to be `constant`.
     """
-    least = tasks_needed(coverage)
+    tasks_needed(coverage)
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a Dataset, as from read_for; got {type(data).__name__}")
     if data.y is None:
@@ -85,24 +95,63 @@ def calibrate(
     data = align(model, data)
     counted = data.counted_samples()
     samples = counted if samples is None else counted[torch.isin(counted, samples)]
-    ids, units = _units(data, model.alpha_dim is not None)
-    count = len(ids[samples].unique())
-    if count < least:
+    check_units(data, samples, coverage)
+    refuse_seen(model, data, samples)
+    return set_bands(model, data, coverage, samples, constant=constant)
+
+
+def check_units(data: Dataset, samples: Tensor, coverage: float) -> None:
+    ids, units = _units(data, data.alpha is not None)
+    if (count := len(ids[samples].unique())) < (least := tasks_needed(coverage)):
         raise ValueError(
             f"too few {units} to calibrate {100 * coverage:g}% bands: there are {count}, and "
             f"{least} are needed; add {units} or ask for a lower coverage"
         )
-    refuse_seen(model, data, samples)
-    return set_bands(model, data, coverage, samples)
 
 
-def set_bands(model: Surrogate, data: Dataset, coverage: float, samples: Tensor) -> Bands:
-    """`calibrate` without its checks, for the samples from `reserve`."""
+def set_bands(
+    model: Surrogate,
+    data: Dataset,
+    coverage: float,
+    samples: Tensor,
+    known: OutOfFold | None = None,
+    constant: bool = False,
+) -> Bands:
+    """`calibrate` without its checks, for the samples from `reserve` or for `known` predictions."""
     ids, _ = _units(data, model.alpha_dim is not None)
-    sizes = ids[samples].bincount()
-    count = int(sizes.count_nonzero())
+    if constant or model.scaling is None:
+        widths, (scores, numbers) = None, _errors(model, data, samples)
+    else:
+        widths, scores, numbers = fit_widths(model, data, _spread_over(ids, samples), ids, known)
+        scores = scores * model.scaling.y.scale.cpu()
+    sizes = ids[numbers.unique()].bincount()
+    count, weights = (
+        int(sizes.count_nonzero()),
+        1 / (sizes[ids[numbers]] * numbers.bincount()[numbers]).double(),
+    )
+    ordered, order = scores.sort(0)
+    covered = weights[order].cumsum(0)  # in tasks
+    place = (covered < coverage * (count + 1) - 1e-9).sum(0, keepdim=True)
+    half_width = ordered.gather(0, place)[0]
+    model.bands = Bands(half_width, float(coverage), count, fingerprint(model), widths)
+    return model.bands
+
+
+def _spread_over(ids: Tensor, samples: Tensor) -> Tensor:
+    """`MAX_SAMPLES` at most, from as many tasks as possible."""
+    if len(samples) <= MAX_SAMPLES:
+        return samples
+    samples = samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))]
+    tasks, order = ids[samples].sort(stable=True)
+    turn = torch.empty_like(order)
+    turn[order] = torch.arange(len(order)) - torch.searchsorted(tasks, tasks)
+    return samples[turn.argsort(stable=True)[:MAX_SAMPLES]].sort().values
+
+
+def _errors(model: Surrogate, data: Dataset, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Their sizes (n, C) on the scale of learning, and the number of each one's sample."""
     kept = max(1, MAX_SCORES // (len(samples) * (model.channels or 1)))
-    generator, scores, weights = torch.Generator().manual_seed(0), [], []
+    generator, scores, owners = torch.Generator().manual_seed(0), [], []
     for numbers, chunk, predicted in output_chunks(model, data, samples):
         assert chunk.y is not None
         predicted, y = (warped_outputs(model.scaling, chunk, each) for each in (predicted, chunk.y))
@@ -112,10 +161,5 @@ def set_bands(model: Surrogate, data: Dataset, coverage: float, samples: Tensor)
             points = (torch.rand(mask.shape, generator=generator) + mask).topk(kept).indices
             errors, mask = errors.take_along_dim(points[..., None], 1), mask.gather(1, points)
         scores.append(errors[mask])
-        weight = 1 / (sizes[ids[numbers]] * mask.sum(1)).double()
-        weights.append(weight.repeat_interleave(mask.sum(1)))
-    ordered, order = torch.cat(scores).sort(0)
-    covered = torch.cat(weights)[order].cumsum(0)  # in tasks
-    place = (covered < coverage * (count + 1) - 1e-9).sum(0, keepdim=True)
-    model.bands = Bands(ordered.gather(0, place)[0], float(coverage), count, fingerprint(model))
-    return model.bands
+        owners.append(numbers.repeat_interleave(mask.sum(1)))
+    return torch.cat(scores), torch.cat(owners)

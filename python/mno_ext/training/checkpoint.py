@@ -117,6 +117,7 @@ class Checkpoints:
         self.path, self.processes = path, processes
         self.saved = None if path is None else processes.lead(lambda: _open(path, resume))
         self.header: State = {}
+        self.outer: State = {}  # what `auto` keeps of the stages before this run
         self.signal = 0
         self.next_time = time.perf_counter() + INTERVAL
 
@@ -137,7 +138,7 @@ class Checkpoints:
         assert self.path is not None
         path, start = self.path, time.perf_counter()
         try:
-            self.processes.lead(lambda: write_state(self.header | state, path))
+            self.processes.lead(lambda: write_state(self.outer | self.header | state, path))
         except OSError as error:
             if needed:
                 raise

@@ -12,6 +12,8 @@ from mno_ext.data.run_names import BadRuns
 from mno_ext.data.screening import screened
 from mno_ext.models import Surrogate
 from mno_ext.training import defaults
+from mno_ext.training.auto.choice import choose_and_train
+from mno_ext.training.auto.job import Job
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints
 from mno_ext.training.constraints import Projection
@@ -21,7 +23,6 @@ from mno_ext.training.loss import Loss
 from mno_ext.training.options import Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
-from mno_ext.training.run import Run
 
 
 def fit(
@@ -134,5 +135,6 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         path = None if given.checkpoint is None else Path(given.checkpoint)
         checkpoints = Checkpoints(path, given.resume, processes)
         if unlimited and (saved := checkpoints.saved):
-            budget.seconds, budget.steps = saved["settings"]["seconds"], saved["settings"]["steps"]
-        return Run(data, model, given, budget, device, processes, checkpoints).complete()
+            whole = saved.get("auto", saved)["settings"]
+            budget.seconds, budget.steps = whole["seconds"], whole["steps"]
+        return choose_and_train(Job(data, given, budget, device, processes, checkpoints), model)

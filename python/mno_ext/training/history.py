@@ -8,6 +8,7 @@ from typing import Any
 
 from mno_ext._files import atomic_write
 from mno_ext.data import Split
+from mno_ext.data.split import OutOfFold
 
 FORMAT_VERSION = 1
 
@@ -39,6 +40,11 @@ class History:
         eligible = [record for record in reversed(self.records) if record.eligible]
         return min(eligible, key=lambda record: record.validation_loss)
 
+    @property
+    def out_of_fold(self) -> OutOfFold | None:
+        """Set if the model has seen its validation samples, so that only these may be scored."""
+        return self.split.out_of_fold
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -51,6 +57,7 @@ class History:
                 "description": self.split.description,
                 "train": self.split.train.tolist(),
                 "validation": self.split.validation.tolist(),
+                "out_of_fold": self.out_of_fold and self.out_of_fold.description,
             },
         }
 

@@ -11,7 +11,8 @@ import torch
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
-from mno_ext.models import MODELS, OperatorModel, Surrogate
+from mno_ext.models import MODELS, KernelMNO, OperatorModel, Surrogate
+from mno_ext.models.mean import kernels_in
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
 from mno_ext.training.loss import Loss
@@ -19,7 +20,7 @@ from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
 # What `fit` takes as a model's name, and the class whose arguments go with it.
-NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS}
+NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS, "kernel": KernelMNO}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Options:
                     "is none of them"
                 )
         dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
-        if not dtypes:
+        if not dtypes and not kernels_in(model):
             raise ValueError(f"this {kind} has no parameters to train")
         if len(dtypes) > 1 or any(dtype.is_complex for dtype in dtypes):
             found = " and ".join(sorted(map(str, dtypes)))

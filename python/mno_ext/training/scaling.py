@@ -200,17 +200,28 @@ def _check_steps(data: Dataset, samples: Tensor) -> None:
         refuse(data.schema.titles("x")[axis], points.dtype, float(sizes[axis]), finding)
 
 
+def check_scaling(
+    model: Surrogate,
+    fitted: Scaling,
+    data: Dataset,
+    samples: Tensor,
+    unlabelled: Sequence[Dataset] = (),
+) -> None:
+    """Refuse a clip, or rounded inputs, that do not suit the data to which this was `fitted`."""
+    if model.clip is not None:
+        _check_clip(model.clip, fitted.y)
+    _check_steps(data, samples)
+    for each in (data, *unlabelled):
+        check_precision(model.scaling or fitted, data.schema, alpha=each.alpha, u=each.u, x=each.x)
+
+
 def scale_model(
     model: Surrogate, data: Dataset, samples: Tensor, unlabelled: Sequence[Dataset]
 ) -> None:
     """Give `model` a scaling, or widen the training ranges of the one that it has."""
     is_affine = has_affine_branch(model)
     fitted = fit_scaling(data, samples, unlabelled, model.periodic or (), warps_u=not is_affine)
-    if model.clip is not None:
-        _check_clip(model.clip, fitted.y)
-    _check_steps(data, samples)
-    for each in (data, *unlabelled):
-        check_precision(model.scaling or fitted, data.schema, alpha=each.alpha, u=each.u, x=each.x)
+    check_scaling(model, fitted, data, samples, unlabelled)
     if model.scaling is None:
         model.scaling = fitted
         return

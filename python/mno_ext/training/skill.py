@@ -11,7 +11,7 @@ from torch import Tensor
 from mno_ext.data import Dataset, Samples, Split
 from mno_ext.data.subsets import random_part
 from mno_ext.models import Surrogate
-from mno_ext.models.datasets import output_chunks
+from mno_ext.models.datasets import held_out_chunks
 
 # A model beats the mean if it has less than this share of the mean's error, on average over the
 # channels. One that is mostly noise cannot count for more than the second.
@@ -53,8 +53,8 @@ def _error_ratios(model: Surrogate, data: Dataset, split: Split) -> Tensor:
 
     assert model.scaling is not None
     mean = _mean_curve(data, some(split.train, MEAN_VALUES), model.scaling.x.scale.cpu())
-    errors = torch.zeros(())
-    for _, chunk, predicted in output_chunks(model, data, some(split.validation, SCORED_VALUES)):
+    errors, scored = torch.zeros(()), some(split.validation, SCORED_VALUES)
+    for _, chunk, predicted in held_out_chunks(model, data, scored, split.out_of_fold):
         y = _outputs(chunk)
         squares = torch.stack([predicted - y, mean(chunk.x) - y, y]).square()
         errors = errors + squares.nansum((1, 2))

@@ -1,0 +1,1 @@
+"""`KernelMNO`: its kernel between runs, and its trunk on a mesh."""

@@ -1,0 +1,77 @@
+"""Functions of x that are given by their values on a mesh."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..scaling import Float64Buffers
+from .mesh import Stencil, is_plain, nearest
+
+_SAME = 1e-12  # points this close are one
+
+
+class MeshTrunk(Float64Buffers):
+    """Each channel's mean and modes. A mesh that moves has its coordinates as the last channels."""
+
+    nodes: Tensor  # (J, d), standardized
+    metric: Tensor  # (d,), from `even_metric`
+    order: Tensor  # from `find_factors`
+    table: Tensor  # (J, C, 1 + N): the mean, and then the modes
+    offsets: Tensor  # (C,): what a channel had added before its size was divided out
+
+    def __init__(self, axes: int, outputs: int, layout: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.factors, self.size, self.is_moving = (layout[k] for k in ("mesh", "stencil", "moving"))
+        self.register_buffer("order", torch.empty(layout["nodes"], dtype=torch.long))
+        count = self.order.numel()
+        shapes = {"nodes": (count, axes), "table": (count, outputs, 1 + layout["modes"])}
+        others = {"metric": (axes,), "offsets": (outputs - axes * self.is_moving,)}
+        for name, shape in {**shapes, **others}.items():
+            self.register_buffer(name, torch.empty(shape, dtype=torch.float64))
+        self._last: tuple[Tensor, Tensor] | None = None  # points, and the table at them
+
+    def forward(self, coefficients: Tensor, x: Tensor) -> Tensor:
+        """(B, J, C) for coefficients (B, C, N) and points (1 or B, J, d)."""
+        if x.shape[0] == 1 and not self.is_moving:
+            return _combined(self._table_at(x), coefficients)
+        values = self.at_nodes(coefficients)
+        if not self.is_moving:
+            return self._stencil(x)(values)
+        values, nodes = values.tensor_split([len(self.offsets)], -1)
+        return Stencil.of(nodes * self.metric, x * self.metric, self.size)(values)
+
+    def at_nodes(self, coefficients: Tensor) -> Tensor:
+        return _combined(self.table, coefficients)
+
+    def _stencil(self, x: Tensor) -> Stencil:
+        nodes, x = self.nodes[None] * self.metric, x * self.metric
+        if len(self.factors) == 1:
+            return Stencil.of(nodes, x, self.size)
+        return Stencil.of_product(nodes, x, self.factors, self.order)
+
+    def _table_at(self, x: Tensor) -> Tensor:
+        """Loops call a model at the same points again and again, and often at its own."""
+        if not is_plain(x, self.table):
+            return self._interpolated(x)
+        if x[0].equal(self.nodes):
+            return self.table
+        last, mode = self._last, torch.is_inference_mode_enabled()
+        if last is None or last[0].is_inference() > mode or not x.equal(last[0]):
+            index = nearest(self.nodes[None], x, 1).flatten()
+            are_nodes = bool(((self.nodes[index] - x[0]).abs() <= _SAME).all())
+            last = self._last = x.clone(), self.table[index] if are_nodes else self._interpolated(x)
+        return last[1]
+
+    def _interpolated(self, x: Tensor) -> Tensor:
+        return self._stencil(x)(self.table.flatten(1)[None]).view(-1, *self.table.shape[1:])
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._last = None
+
+
+def _combined(table: Tensor, coefficients: Tensor) -> Tensor:
+    modes = coefficients.transpose(0, 1) @ table[..., 1:].permute(1, 2, 0)
+    return table[..., 0] + modes.permute(1, 2, 0)

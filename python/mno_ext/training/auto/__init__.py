@@ -1,0 +1,1 @@
+"""The choice between a kernel, networks and their average, made inside one budget."""

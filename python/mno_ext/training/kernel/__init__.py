@@ -1,0 +1,1 @@
+"""Fitting a `KernelMNO`, which takes a search over a few settings and no steps."""

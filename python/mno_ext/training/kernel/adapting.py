@@ -1,0 +1,122 @@
+"""A fitted kernel learns new runs by being fitted again, to those and to the ones that it holds."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mno_ext.data import Dataset, Samples, Split
+from mno_ext.data.subsets import random_part
+from mno_ext.models import KernelMNO
+from mno_ext.models.datasets import output_chunks, warped_outputs
+from mno_ext.models.support.judging import Judge
+from mno_ext.training.kernel.building import Built, build
+from mno_ext.training.kernel.effort import affordable_runs
+from mno_ext.training.kernel.features import standardized_inputs
+from mno_ext.training.old_tasks import COMPARED, FAR_WORSE, OVERLAP, least_loss
+from mno_ext.training.skill import FitWarning
+
+SAME = 1e-5  # standardized inputs this close are those of one run
+LEAST_LOSS = 1e-5  # a smaller loss is no measure of what would contradict a model
+
+
+def contradicts(model: KernelMNO, data: Dataset) -> bool:
+    """Whether most runs that the model supports have far other outputs. If so, it warns."""
+    assert model.scaling is not None
+    judge, losses = Judge(model), []
+    samples = random_part(data.counted_samples(), COMPARED)
+    for numbers, chunk, predicted in output_chunks(model, data, samples):
+        assert chunk.y is not None
+        ours, theirs = (warped_outputs(model.scaling, chunk, y) for y in (predicted, chunk.y))
+        errors = (ours - theirs) / model.scaling.y.scale.cpu()
+        errors = errors if chunk.mask is None else errors.where(chunk.mask[..., None], torch.nan)
+        known = torch.ones(len(numbers), dtype=torch.bool)
+        for finding in judge(chunk):
+            known &= ~finding.rows
+        losses.append(errors.square().nanmean((1, 2))[known])
+    loss = torch.cat(losses)
+    limit = FAR_WORSE * max(LEAST_LOSS, least_loss(model))
+    if len(loss) < OVERLAP * len(samples) or not loss.median() > limit:
+        return False
+    warnings.warn(
+        "the new data gives other outputs for tasks that the model knows, so the model learns the "
+        "new data alone, and no longer supports its other old tasks",
+        FitWarning,
+        stacklevel=2,
+    )
+    return True
+
+
+def _old_rows(model: KernelMNO, new: Samples, most: int) -> Samples:
+    """The model's runs with its own outputs, less those that the new runs repeat."""
+    assert model.scaling is not None
+    runs = model.runs[random_part(torch.arange(len(model.runs)), most)]
+    held = Samples(*model.split_inputs(runs), new.x, None, None)
+    old, given = (standardized_inputs(model.scaling, each) for each in (held, new))
+    alpha, u = model.split_inputs(runs[torch.cdist(old, given, p=torch.inf).amin(1) > SAME])
+    x = model.mesh(alpha, u)
+    with torch.no_grad():
+        return Samples(alpha, u, x, model(alpha, u, x), None)
+
+
+def _joined(new: Samples, old: Samples, data: Dataset) -> Dataset:
+    assert new.y is not None and old.y is not None
+    inputs = {
+        name: torch.cat([new.columns(name).double(), old.columns(name)])
+        for name in ("alpha", "u")
+        if getattr(new, name) is not None
+    }
+    count = max(new.y.shape[1], old.y.shape[1])
+    is_shared = new.x.ndim == 2 and new.x.shape == old.x.shape and new.x.double().equal(old.x)
+
+    def padded(values: Tensor) -> Tensor:
+        return pad(values, (0, 0) * (values.ndim - 2) + (0, count - values.shape[1]))
+
+    x, y, masks = [], [], []
+    for rows, values in ((new, new.y), (old, old.y)):
+        x.append(padded(rows.x.double().expand(len(values), -1, -1)))
+        y.append(padded(values.double()))
+        masks.append(
+            padded(torch.ones(values.shape[:2]).bool() if rows.mask is None else rows.mask)
+        )
+    mask = torch.cat(masks)
+    return Dataset(
+        **inputs,
+        x=new.x if is_shared else torch.cat(x),
+        y=torch.cat(y),
+        mask=None if mask.all() and y[0].ndim == 2 and is_shared else mask,
+        schema=replace(data.schema, samples={}),
+    )
+
+
+def build_with_old_runs(
+    model: KernelMNO,
+    data: Dataset,
+    folds: Sequence[Split],
+    seconds: float,
+    deadline: float,
+    wanted: Sequence[str],
+) -> Built:
+    """`build`, for a `model` on the CPU. Only new runs are scored."""
+    most = max(len(model.runs), affordable_runs(seconds, data.sample_values, data.channels or 1))
+    samples = random_part(data.counted_samples(), most)
+    new = data.take(samples)
+    both = _joined(new, _old_rows(model, new, most), data)
+    old, numbers = torch.arange(len(samples), len(both)), torch.arange(len(samples))
+    splits = [
+        replace(
+            fold,
+            train=torch.cat([numbers[torch.isin(samples, fold.train)], old]),
+            validation=numbers[torch.isin(samples, fold.validation)],
+        )
+        for fold in folds
+    ]
+    built = build(both, splits, seconds, deadline, wanted, most=len(both))
+    if model.points is not None and built.model.points is None:
+        built.model.points = data.x.double() if data.shared_points else model.points
+    return built._replace(
+        samples=samples, scored=samples[built.scored], y=built.y[:, : data.points]
+    )

@@ -1,0 +1,121 @@
+"""The outputs of all runs on one mesh, whatever points each run came with."""
+
+from typing import NamedTuple
+
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from mno_ext.data import Dataset, Samples
+from mno_ext.data.subsets import random_part
+from mno_ext.models import Affine
+from mno_ext.models.kernel.mesh import Stencil, even_metric, nearest, stencil_size
+
+FIELD_POINTS = 8  # with fewer points of its own, a run is no field
+# Nodes in a stencil between unlike meshes, by the number of axes. Such a transfer loses more than a
+# larger stencil could save.
+TRANSFER_SIZES = (6, 12, 20)
+DENSITY = 1.5  # of the common mesh, relative to the largest run
+# Meshes are one mesh that moves if its edges typically change by less than this share.
+COHERENT = 0.4
+
+
+class Runs(NamedTuple):
+    nodes: Tensor  # (J, d), standardized
+    y: Tensor  # (n, J, C), physical
+    stencil: int
+    moved: Tensor | None = None  # (n, J, d): each run's own nodes
+
+
+def obstacle(data: Dataset) -> str | None:
+    """Why a kernel cannot be fitted to this data, if it cannot."""
+    if data.shared_points and data.mask is None:
+        return None
+    rows = data.take(
+        random_part(data.counted_samples(), max(2, min(64, (1 << 22) // data.sample_values)))
+    )
+    counts = _counted(rows).sum(1)
+    if int(counts.median()) >= FIELD_POINTS or _is_shared(rows):
+        return None
+    return (
+        f"a run has only {int(counts.median())} points of its own, and a kernel needs "
+        f"{FIELD_POINTS} to make a field of them, or else the same points in every run"
+    )
+
+
+def _counted(rows: Samples) -> Tensor:
+    assert rows.y is not None
+    return torch.ones(rows.y.shape[:2], dtype=torch.bool) if rows.mask is None else rows.mask
+
+
+def _is_shared(rows: Samples) -> bool:
+    mask = _counted(rows)
+    is_still = rows.x.ndim == 2 or bool((rows.x[:, mask[0]] == rows.x[:1, mask[0]]).all())
+    return is_still and bool((mask == mask[0]).all())
+
+
+def on_one_mesh(rows: Samples, affine: Affine, most_nodes: int, may_move: bool) -> Runs:
+    """`most_nodes` bounds a mesh that has to be made, and not one that the runs share."""
+    assert rows.y is not None
+    y, mask = torch.atleast_3d(rows.y).double(), _counted(rows)
+    x = affine.standardize(rows.x.double())
+    size = stencil_size(axes := x.shape[-1])
+    if _is_shared(rows):
+        return Runs((x if x.ndim == 2 else x[0])[mask[0]], y if mask.all() else y[:, mask[0]], size)
+    transfer = TRANSFER_SIZES[min(axes, len(TRANSFER_SIZES)) - 1]
+    if x.ndim == 2 and (used := mask.any(0)).sum() <= most_nodes:
+        nodes, y, mask = x[used], y[:, used], mask[:, used]
+        metric = even_metric(nodes)
+        for run in (~mask.all(1)).nonzero()[:, 0]:
+            known, missing = mask[run], ~mask[run]
+            y[run, missing] = _moved(
+                nodes[known] * metric, y[run, known], nodes[missing] * metric, transfer
+            )
+        return Runs(nodes, y, size)
+    x = x.expand(len(y), -1, -1)
+    if may_move and (mask == mask[0]).all() and _is_coherent(moved := x[:, mask[0]]):
+        return Runs(moved.mean(0), y[:, mask[0]], transfer, moved)
+    largest = int(mask.sum(1).argmax())
+    metric = even_metric(x[largest, mask[largest]])
+    nodes = _common_nodes(
+        x * metric, mask, min(most_nodes, round(DENSITY * int(mask[largest].sum())))
+    )
+    runs = zip(x, y, mask, strict=True)
+    y = torch.stack(
+        [_moved(at[own] * metric, values[own], nodes, transfer) for at, values, own in runs]
+    )
+    return Runs(nodes / metric, y, transfer)
+
+
+def _is_coherent(x: Tensor) -> bool:
+    some = random_part(torch.arange(x.shape[1]), 256)
+    neighbours = nearest(x[:1], x[:1, some], 2)[0, :, 1]
+    edges = x[:64, some] - x[:64, neighbours]
+    changes = (edges - edges[0]).norm(dim=-1) / edges[0].norm(dim=-1).clamp(min=1e-12)
+    return bool(changes[1:].median() < COHERENT)
+
+
+def _common_nodes(x: Tensor, mask: Tensor, count: int) -> Tensor:
+    """Points of the runs, spread evenly but as dense as theirs are in each place."""
+    pool = x[mask]
+    order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
+    pool = pool[order[: 8 * count]].unique(dim=0)
+    generator = torch.Generator().manual_seed(0)
+    while len(pool) > count:  # thin out the closer pairs
+        pool = pool[torch.randperm(len(pool), generator=generator)]
+        other = torch.from_numpy(KDTree(pool.numpy()).query(pool.numpy(), 2)[1][:, 1])
+        own = torch.arange(len(pool))
+        dropped = own[(other[other] == own) & (other < own)]
+        dropped = dropped if len(dropped) else own[-1:]  # ties can hide every pair
+        pool = pool[~torch.isin(own, dropped[: len(pool) - count])]
+    return pool
+
+
+def _moved(x: Tensor, y: Tensor, nodes: Tensor, size: int) -> Tensor:
+    """A run's values at other points. In holes and beyond its rim they level off."""
+    stencil = Stencil.of(x[None], nodes[None], size)
+    # Large weights mean extrapolation, which gives way to a mean of the nearest values.
+    excess = (stencil.weights.abs().sum(-1, keepdim=True) / 4).clamp(min=1)
+    near = (x[stencil.nodes] - nodes[:, None]).square().sum(-1).clamp(min=1e-30) ** -2
+    weights = (near / near.sum(-1, keepdim=True)).lerp(stencil.weights, 1 / excess)
+    return Stencil(stencil.nodes, weights)(y[None])[0]
