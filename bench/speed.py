@@ -6,22 +6,36 @@ import platform
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import baselines
+import spectral_step
 import torch
 from timing import Step, compare, graphed, print_row
 from torch import Tensor
-from workloads import WORKLOADS
+from workloads import WORKLOADS as SEPARABLE_WORKLOADS
 
 import mno_ext as mno
 from mno_ext.ops import choice, libraries
 
+WORKLOADS = SEPARABLE_WORKLOADS | spectral_step.SPECTRAL_WORKLOADS
 DEFAULTS = {
     "cpu": [name for name in WORKLOADS if name != "large"],
-    "cuda": ["large", "scattered", "small", "grid", "sparse"],
+    "cuda": ["large", "scattered", "small", "grid", "sparse", "spectral-wide"],
 }
 OURS = "mno-ext"
+
+
+def _forms(name: str, device: str) -> dict[str, spectral_step.Form]:
+    workload = WORKLOADS[name]
+    if isinstance(workload, spectral_step.SpectralWorkload):
+        ours, rivals = spectral_step.forms(workload, device)
+        return {OURS: ours, **rivals}
+    model, data = workload.trained_model(device), workload.data(device)
+    losses, parameters = baselines.forms(model)
+    losses = {OURS: model, **losses}
+    return {form: (partial(loss, *data), parameters) for form, loss in losses.items()}
 
 
 def make_steps(name: str, device: str, precision: str) -> dict[str, Step]:
@@ -29,21 +43,19 @@ def make_steps(name: str, device: str, precision: str) -> dict[str, Step]:
     torch._dynamo.reset()
     # Not fp32_precision: on torch 2.10, Inductor raises once that is set to "tf32".
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    model, data = WORKLOADS[name].trained_model(device), WORKLOADS[name].data(device)
-    losses, parameters = baselines.forms(model)
 
-    def make(loss: Callable[..., Tensor]) -> Callable[[], Tensor]:
+    def make(loss: Callable[[], Tensor], parameters: list[Tensor]) -> Callable[[], Tensor]:
         def step() -> Tensor:
             for parameter in parameters:
                 parameter.grad = None
             with torch.autocast(device, torch.bfloat16, precision == "bf16", cache_enabled=False):
-                value = loss(*data)
+                value = loss()
             value.backward()
             return value.detach()
 
         return step
 
-    steps = {form: make(loss) for form, loss in {OURS: model, **losses}.items()}
+    steps = {form: make(*parts) for form, parts in _forms(name, device).items()}
     for step in steps.values():
         torch.testing.assert_close(step().float(), steps[OURS](), rtol=1e-2, atol=0)
     return dict(steps)

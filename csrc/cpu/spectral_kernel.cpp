@@ -233,20 +233,20 @@ class SpectralWorker {
     }
   }
 
-  // Calls body(row, p, q, sigmoid(p)) for `lanes` hidden units of each row of a tile.
+  // Calls body(row, q, tanh(p)) for `lanes` hidden units of each row of a tile.
   template <class Body>
   MNO_INLINE void each_gate(const float* sides, const float* shifts, Index rows, int lanes,
                             Body body) const {
     constexpr int kTogether = 4;
     const Index n = hidden;
     const Vector p_shift = load(shifts, lanes), q_shift = load(shifts + n, lanes);
-    const auto visit = [&](Index first, auto& sigmoids) __attribute__((always_inline)) {
-      constexpr int kCount = sizeof sigmoids / sizeof(Vector);
+    const auto visit = [&](Index first, auto& gates) __attribute__((always_inline)) {
+      constexpr int kCount = sizeof gates / sizeof(Vector);
       const auto p = [&](int i) { return load(sides + (first + i) * 2 * n, lanes) + p_shift; };
-      MNO_UNROLL for (int i = 0; i < kCount; ++i) sigmoids[i] = p(i);
-      VectorMath::sigmoids(sigmoids);
+      MNO_UNROLL for (int i = 0; i < kCount; ++i) gates[i] = p(i);
+      VectorMath::tangents(gates);
       MNO_UNROLL for (int i = 0; i < kCount; ++i) {
-        body(first + i, p(i), load(sides + (first + i) * 2 * n + n, lanes) + q_shift, sigmoids[i]);
+        body(first + i, load(sides + (first + i) * 2 * n + n, lanes) + q_shift, gates[i]);
       }
     };
     Index row = 0;
@@ -276,8 +276,8 @@ class SpectralWorker {
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
           each_gate(sides + i, shifts + i, rows, lanes,
-                    [&](Index j, Vector p, Vector q, Vector sigmoid) __attribute__((
-                        always_inline)) { store(gated + j * pitch + i, p * q * sigmoid); });
+                    [&](Index j, Vector q, Vector gate)
+                        __attribute__((always_inline)) { store(gated + j * pitch + i, gate * q); });
         });
       }
       float* h = next + first * next_pitch;
@@ -306,17 +306,16 @@ class SpectralWorker {
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
           Vector p_sum{}, q_sum{};
-          each_gate(
-              sides + i, shifts + i, rows, lanes,
-              [&](Index j, Vector p, Vector q, Vector sigmoid) __attribute__((always_inline)) {
-                const Vector silu = p * sigmoid, of_gated = load(gated + j * pitch + i, lanes);
-                const Vector of_p = of_gated * q * (sigmoid + silu - silu * sigmoid),
-                             of_q = of_gated * silu;
-                store(gated + j * pitch + i, silu * q);
-                store(of_sides + j * 2 * n + i, of_p, lanes),
-                    store(of_sides + j * 2 * n + n + i, of_q, lanes);
-                p_sum += of_p, q_sum += of_q;
-              });
+          each_gate(sides + i, shifts + i, rows, lanes,
+                    [&](Index j, Vector q, Vector gate) __attribute__((always_inline)) {
+                      const Vector of_gated = load(gated + j * pitch + i, lanes);
+                      const Vector of_p = of_gated * q * (1.0f - gate * gate),
+                                   of_q = of_gated * gate;
+                      store(gated + j * pitch + i, gate * q);
+                      store(of_sides + j * 2 * n + i, of_p, lanes),
+                          store(of_sides + j * 2 * n + n + i, of_q, lanes);
+                      p_sum += of_p, q_sum += of_q;
+                    });
           store(of_shifts + i, load(of_shifts + i, lanes) + p_sum, lanes);
           store(of_shifts + n + i, load(of_shifts + n + i, lanes) + q_sum, lanes);
         });

@@ -151,10 +151,10 @@ struct VectorMath {
 #endif
   }
 
-  // Replaces several vectors by their logistic function, a step of each in turn. One alone is a
+  // Replaces several vectors by their hyperbolic tangent, a step of each in turn. One alone is a
   // chain of some 70 cycles, and a processor looks too little ahead to overlap it with the next.
   template <int kCount>
-  static MNO_INLINE void sigmoids(Vector (&v)[kCount]) {
+  static MNO_INLINE void tangents(Vector (&v)[kCount]) {
     Vector power[kCount], series[kCount];
     const auto step = [](Vector(&to)[kCount], auto value) __attribute__((always_inline)) {
       MNO_UNROLL for (int i = 0; i < kCount; ++i) {
@@ -164,16 +164,18 @@ struct VectorMath {
 #endif
       }
     };
-    step(v, [&](int i) { return clamp_exponent(v[i] * -1.44269504f); });
+    step(v, [&](int i) { return clamp_exponent(v[i] * 2.88539008f); });
     step(power, [&](int i) { return v[i] + (kRound + 127); });
     step(v, [&](int i) { return v[i] - (power[i] - (kRound + 127)); });
-    // The minimax polynomial of 2^f on [-1/2, 1/2], to 1e-7.
-    step(series, [&](int i) { return 0.0013264727f * v[i] + 0.009671513f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.055507337f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.24022242f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.69314698f; });
-    step(series, [&](int i) { return series[i] * v[i] + 1.0f; });
-    step(v, [&](int i) { return 1.0f / (series[i] * (Vector)((Bits)power[i] << 23) + 1.0f); });
+    step(power, [&](int i) { return (Vector)((Bits)power[i] << 23); });
+    // The minimax polynomial of (2^f - 1) / f on [-1/2, 1/2], to 4e-7.
+    step(series, [&](int i) { return 0.0013333539f * v[i] + 0.0096662458f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.055505002f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.24022351f; });
+    step(series, [&](int i) { return series[i] * v[i] + 0.69314714f; });
+    // exp(2 x) - 1, with no cancellation near zero.
+    step(v, [&](int i) { return series[i] * (v[i] * power[i]) + (power[i] - 1.0f); });
+    step(v, [&](int i) { return v[i] / (v[i] + 2.0f); });
   }
 
   // The sine and cosine of 2 pi `turns`, from the series at half the angle.

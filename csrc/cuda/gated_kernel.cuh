@@ -146,12 +146,12 @@ class Gated {
     return sum;
   }
 
-  static MNO_DEVICE Activated<float> silu(float p) {
-    return activate<Activation::kSilu, ScalarMath>(p);
+  static MNO_DEVICE Activated<float> gate_of(float p) {
+    return activate<Activation::kTanh, ScalarMath>(p);
   }
 
   static MNO_DEVICE void forward(const Place& place, const Values& p, Values& q) {
-    Values::each([&](int i, int j) { q.v[i][j] *= silu(p.v[i][j]).value; });
+    Values::each([&](int i, int j) { q.v[i][j] *= gate_of(p.v[i][j]).value; });
     q.store(points(kGated));
     barrier();
     Values sum = values();
@@ -167,7 +167,7 @@ class Gated {
     gated.template multiply<Along::kOuter>(points(kUpstream), weights(kDown), depth());
     // p and q become their gradients, and the gradient in `gated` becomes the value.
     Values::each([&](int i, int j) {
-      const Activated<float> gate = silu(p.v[i][j]);
+      const Activated<float> gate = gate_of(p.v[i][j]);
       const float of_gated = gated.v[i][j];
       gated.v[i][j] = gate.value * q.v[i][j];
       of_shifts[0].v[i][j] += p.v[i][j] = of_gated * q.v[i][j] * gate.slope;

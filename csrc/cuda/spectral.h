@@ -20,7 +20,7 @@ struct Multiplication {
   float *task_gradient, *multiplier_gradient;
 };
 
-// out = h + down (silu(p) q), where (p, q) = up [h, g] + shifts. With `upstream`, this is the
+// out = h + down (tanh(p) q), where (p, q) = up [h, g] + shifts. With `upstream`, this is the
 // backward pass, and `out` is the gradient of h.
 struct GatedBlock {
   Index samples, points;

@@ -45,7 +45,6 @@ def test_wide_layers(machine):
 def test_saturated_gates_stay_finite(machine):
     tensors = arguments((5,), hidden=6, layers=1)
     tensors[3][..., :6] = torch.tensor([-1e9, -200, -30, 30, 200, 1e4])
-    tensors[5][..., 3:] /= tensors[3][0, 0, 3:6]
     check(machine, tensors)
 
 

@@ -203,8 +203,7 @@ struct SpectralProblem {
             sides[i] += row[c] * field[j * kC + c] + row[kC + c] * g[j * kC + c];
         }
         for (int e = 0; e < kC * kHidden; ++e) {
-          const double gated =
-              activate(Activation::kSilu, sides[e % kHidden]) * sides[kHidden + e % kHidden];
+          const double gated = std::tanh(sides[e % kHidden]) * sides[kHidden + e % kHidden];
           field[j * kC + e / kHidden] += down.exact[layer * kC * kHidden + e] * gated;
         }
       }

@@ -33,7 +33,7 @@ def test_the_reference_is_the_definition(grid):
         modes = (m[..., 0, :] + 1j * m[..., 1, :]) * np.fft.rfftn(h, axes=axes)
         both = np.concatenate([h, np.fft.irfftn(modes, grid, axes)], -1)
         p, q = np.split(both @ up[layer].T + np.expand_dims(shifts[:, layer], axes), 2, -1)
-        h = h + (p / (1 + np.exp(-p)) * q) @ down[layer].T
+        h = h + (np.tanh(p) * q) @ down[layer].T
     torch.testing.assert_close(spectral_layers(*tensors), torch.from_numpy(h))
 
 

@@ -145,5 +145,5 @@ def spectral_layers(
             g = torch.fft.irfftn(modes, grid, axes).flatten(2)
         both = torch.cat([h, g], 1)
         p, q = torch.baddbmm(shift[..., None], first.expand(samples, -1, -1), both).chunk(2, 1)
-        h = h + second.expand(samples, -1, -1) @ (functional.silu(p) * q)
+        h = h + second.expand(samples, -1, -1) @ (p.tanh() * q)
     return h.unflatten(2, grid).movedim(1, -1).contiguous()

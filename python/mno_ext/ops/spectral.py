@@ -60,7 +60,7 @@ def spectral_layers(
         m = sum_p tasks_p multipliers_p
         g = irfftn(m rfftn(h)), over the axes of the grid
         p, q = up [h, g] + shifts
-        h = h + down (silu(p) q)
+        h = h + down (tanh(p) q)
 
     The result has the widest dtype of the arguments, and at least float32.
 
