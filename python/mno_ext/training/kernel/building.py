@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ MOST_MODES, TRIAL_POINTS, FEWEST_NODES = 256, 512, 256
 # Another scale must have this share of the plain one's error, since a trial is noisy.
 MARGIN = 0.97
 # A mesh is followed if the inputs leave at most this share of its motion unexplained.
-UNEXPLAINED_MOTION = 0.3
+UNEXPLAINED_MOTION = 0.15
 
 
 class Built(NamedTuple):
@@ -122,10 +123,10 @@ def build(
     folds = _rows_of(data, splits, samples)
     blocks = units_of(data, splits[0])[samples].unique(return_inverse=True)[1]
 
-    nodes = max(FEWEST_NODES, int(0.25 * seconds / effort.TRANSFER_SECONDS / len(samples)))
-    runs = on_one_mesh(rows, scaling.x, nodes, may_move=True)
-    if runs.moved is not None and not _follows(z, runs.moved, groups, blocks):
-        runs = on_one_mesh(rows, scaling.x, nodes, may_move=False)
+    nodes = max(
+        FEWEST_NODES, int(max(0.5, 0.25 * seconds) / effort.TRANSFER_SECONDS / len(samples))
+    )
+    runs = on_one_mesh(rows, scaling.x, nodes, partial(follows, z, groups, blocks))
     left = seconds - 1.5e-7 * runs.y.numel()
     if not data.shared_points:
         asked = sum(len(fold.scored) for fold in folds) * data.points
@@ -199,7 +200,7 @@ def likeliest_scale(y: Tensor, scales: list[Scale]) -> Scale:
     return (logs or scales[1:] or scales)[0] if high > 30 * low else scales[0]
 
 
-def _follows(z: Tensor, moved: Tensor, groups: list[Group], blocks: Tensor) -> bool:
+def follows(z: Tensor, groups: list[Group], blocks: Tensor, moved: Tensor) -> bool:
     rows = random_part(torch.arange(len(z)), effort.TRIAL_ROWS)
     motion = moved[rows][:, random_part(torch.arange(moved.shape[1]), TRIAL_POINTS)].flatten(1)
     errors = quick_errors(z[rows], motion := motion - motion.mean(0), groups, blocks[rows])

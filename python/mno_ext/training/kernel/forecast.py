@@ -1,6 +1,7 @@
 """A quick guess at how well a kernel would do on data that is too large to just try it."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -8,7 +9,7 @@ from mno_ext.data import Dataset, Split
 from mno_ext.data.subsets import random_part
 from mno_ext.models.kernel.model import features
 from mno_ext.training.folds import units_of
-from mno_ext.training.kernel.building import likeliest_scale, quick_errors
+from mno_ext.training.kernel.building import follows, likeliest_scale, quick_errors
 from mno_ext.training.kernel.features import choose_features, standardized_inputs
 from mno_ext.training.kernel.outputs import Channel, possible_scales
 from mno_ext.training.kernel.runs import on_one_mesh
@@ -25,13 +26,14 @@ def forecast(data: Dataset, split: Split, runs: int) -> float:
     rows, scaling = data.take(samples), fit_scaling(data, samples)
     reading, axes, groups = choose_features(data.schema, scaling, rows)
     z = features(standardized_inputs(scaling, rows), reading, axes)
-    y = on_one_mesh(rows, scaling.x, POINTS, may_move=True).y
+    blocks = units_of(data, split)[samples]
+    y = on_one_mesh(rows, scaling.x, POINTS, partial(follows, z, groups, blocks)).y
     y = y[:, random_part(torch.arange(y.shape[1]), POINTS)]
     parts = []
     for index in random_part(torch.arange(y.shape[2]), CHANNELS):
         scale = likeliest_scale(own := y[..., index], possible_scales(own, "auto", ""))
         parts.append(Channel.of(own, scale, POINTS).coefficients)
-    values, blocks = torch.cat(parts, 1), units_of(data, split)[samples]
+    values = torch.cat(parts, 1)
     variation = float((values - values.mean(0)).norm(dim=1).mean()) or 1.0
     half = random_part(torch.arange(len(z)), len(z) // 2)
     errors = [

@@ -1,5 +1,6 @@
 """The outputs of all runs on one mesh, whatever points each run came with."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,15 +10,13 @@ from torch import Tensor
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.subsets import random_part
 from mno_ext.models import Affine
-from mno_ext.models.kernel.mesh import Stencil, even_metric, nearest, stencil_size
+from mno_ext.models.kernel.mesh import Stencil, even_metric, stencil_size
 
 FIELD_POINTS = 8  # with fewer points of its own, a run is no field
 # Nodes in a stencil between unlike meshes, by the number of axes. Such a transfer loses more than a
 # larger stencil could save.
 TRANSFER_SIZES = (6, 12, 20)
 DENSITY = 1.5  # of the common mesh, relative to the largest run
-# Meshes are one mesh that moves if its edges typically change by less than this share.
-COHERENT = 0.4
 
 
 class Runs(NamedTuple):
@@ -54,8 +53,13 @@ def _is_shared(rows: Samples) -> bool:
     return is_still and bool((mask == mask[0]).all())
 
 
-def on_one_mesh(rows: Samples, affine: Affine, most_nodes: int, may_move: bool) -> Runs:
-    """`most_nodes` bounds a mesh that has to be made, and not one that the runs share."""
+def on_one_mesh(
+    rows: Samples, affine: Affine, most_nodes: int, follows: Callable[[Tensor], bool]
+) -> Runs:
+    """`most_nodes` bounds a mesh that has to be made, and not one that the runs share.
+
+    `follows` says whether points (n, J, d) are those of one mesh that moves with the inputs.
+    """
     assert rows.y is not None
     y, mask = torch.atleast_3d(rows.y).double(), _counted(rows)
     x = affine.standardize(rows.x.double())
@@ -73,7 +77,7 @@ def on_one_mesh(rows: Samples, affine: Affine, most_nodes: int, may_move: bool) 
             )
         return Runs(nodes, y, size)
     x = x.expand(len(y), -1, -1)
-    if may_move and (mask == mask[0]).all() and _is_coherent(moved := x[:, mask[0]]):
+    if (mask == mask[0]).all() and follows(moved := x[:, mask[0]]):
         return Runs(moved.mean(0), y[:, mask[0]], transfer, moved)
     largest = int(mask.sum(1).argmax())
     metric = even_metric(x[largest, mask[largest]])
@@ -85,14 +89,6 @@ def on_one_mesh(rows: Samples, affine: Affine, most_nodes: int, may_move: bool) 
         [_moved(at[own] * metric, values[own], nodes, transfer) for at, values, own in runs]
     )
     return Runs(nodes / metric, y, transfer)
-
-
-def _is_coherent(x: Tensor) -> bool:
-    some = random_part(torch.arange(x.shape[1]), 256)
-    neighbours = nearest(x[:1], x[:1, some], 2)[0, :, 1]
-    edges = x[:64, some] - x[:64, neighbours]
-    changes = (edges - edges[0]).norm(dim=-1) / edges[0].norm(dim=-1).clamp(min=1e-12)
-    return bool(changes[1:].median() < COHERENT)
 
 
 def _common_nodes(x: Tensor, mask: Tensor, count: int) -> Tensor:
