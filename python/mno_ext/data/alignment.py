@@ -7,7 +7,7 @@ conversion. What cannot be brought into that form for certain is refused by name
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,15 +51,16 @@ class Alignment:
         self.changes: dict[str, Change] = {}
         # For each wanted channel, the given one.
         self.channels = list(range(wanted.size("y")))
-        self.schema = given
+        taken: dict[str, Any] = {}
         for role in roles:
-            if given[role] is not wanted[role] and (given[role] or role != "y"):
+            if given[role] != wanted[role] and (given[role] or role != "y"):
                 self._align(role)
             knows_more = given.is_named(role) or (given[role] and _is_bare(wanted[role]))
             if wanted.is_named(role) or role in self.changes or not knows_more:
-                self.schema = self.schema.having(role, wanted[role])
+                taken[role] = wanted[role]
         if self.changes or any(map(wanted.is_named, ROLES)):
-            self.schema = replace(self.schema, reading=wanted.reading)
+            taken["reading"] = wanted.reading
+        self.schema = replace(given, **taken, domain=wanted.domain, mesh=wanted.mesh)
 
     def __call__(self, role: str, values: np.ndarray) -> np.ndarray:
         """Values (..., given columns) as (..., wanted columns)."""

@@ -25,8 +25,8 @@ from mno_ext.data.formats.tables import ROWS, joined
 from mno_ext.schema import find_name
 
 FILENAME = "filename@"
-# Files that had to be parsed are kept in memory up to this size, and not parsed for every pass.
-KEPT_BYTES = 512 << 20
+# Files that are parsed, or small, stay in memory up to this size and are not opened for each pass.
+KEPT_BYTES, SMALL_FILE_BYTES = 256 << 20, 256 << 10
 UNNAMED = "number"  # after FILENAME, for the first number in a name that follows no word
 _UNSIGNED = r"\d+(?:[.,p]\d+|\.(?=[eE]-\d))?(?:[eE][-+]?\d+)?"  # names often have 0p25 for 0.25
 _NAMED_NUMBER = re.compile(rf"([A-Za-z]+)[_=]?(-?{_UNSIGNED})(_\d+)?")
@@ -87,11 +87,13 @@ class Catalog:
     def add(self, path: Path, options: ReadOptions) -> None:
         source = Source(path, options)
         self.keep_open([source])
-        is_parsed = source.format in ("table", MESH)  # so it is in memory, and holds no file open
-        if is_parsed and (size := sum(a.nbytes for a in source.arrays.values())) <= self._room:
+        size = sum(array.nbytes for array in source.arrays.values())
+        if source.format in ("table", MESH) and size <= self._room:  # parsed, and so in memory
             arrays, self._room = source.arrays, self._room - size
         else:
             arrays = {name: self._reopening(source, name) for name in source.arrays}
+            if len(self._given) > 1 and size <= min(SMALL_FILE_BYTES, self._room):
+                arrays, self._room = {k: _loaded(v) for k, v in arrays.items()}, self._room - size
         grouped = {} if source.format == "table" else arrays  # a title's slash is in its unit
         self.arrays[source] = _numbers_in_names(path, grouped) | arrays
 
@@ -191,6 +193,13 @@ class Catalog:
             warnings.warn(f"none of the arrays is in {listed(unused)}", stacklevel=3)
 
 
+def _loaded(array: Array) -> Array:
+    """A fault is left for the time when the array is asked for, which may never come."""
+    with suppress(ValueError):
+        return array if array.problem else replace(array, fetch=array.read().__getitem__)
+    return array
+
+
 def _numbers_in_names(path: Path, arrays: dict[str, Array]) -> dict[str, Array]:
     """`filename@Nu` for Burgers_Nu0.01.h5 or Nu0.01/out.h5, and `nu_0.1@nu` for such a group."""
     texts = [(FILENAME, path.parent.name), (FILENAME, path.stem)]
@@ -219,6 +228,10 @@ def _partners(
     if [(m.source, m.key) for m in matches] == [(lead.source, lead.key) for lead in leads]:
         return matches
     lead_places = {place for home in homes for place in home}
+    if len(matches) == 1 and not matches[0].key and matches[0].source.path not in lead_places:
+        folder = matches[0].source.path.parent
+        if folder not in lead_places or all(home[1] == folder for home in homes):
+            return matches * len(leads)
     by_place = defaultdict(list)
     for match in matches:
         # An array in the file or folder of one unit is never lent to another unit.

@@ -38,7 +38,7 @@ def short_name(name: str, array: Array) -> str:
     *groups, last = [name] if array.entries else re.split("[/@]", name)
     if last.isdigit() and groups:  # an entry of a list
         last = f"{groups[-1]}/{last}"
-    return re.sub(r"[-_. ]*(\[\*\]|\*)", "", last).lstrip("-_. ")
+    return re.sub(r"[-_. ]*(\[\*\]|\*)", "", last).lstrip("-_. ").removesuffix("/")
 
 
 def titles(specs: Sequence[Spec], matches: Sequence[Match]) -> list[str]:

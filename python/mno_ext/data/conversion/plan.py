@@ -27,13 +27,14 @@ class _SensorSets:
     COMPARED = 8
 
     def __init__(self) -> None:
-        self.count, self.moving = 0, False
+        self.count, self.moving, self.last = 0, False, Quantity()
         self.recent: deque[tuple[object, np.ndarray]] = deque(maxlen=self.COMPARED)
 
     def add(self, quantity: Quantity) -> None:
         self.moving |= quantity.moving
-        if not quantity.sensors and self.count:
+        if self.count and (not quantity.sensors or quantity is self.last):
             return
+        self.last = quantity
         columns = [np.sort(at, None) for at in quantity.sensors.values()]
         at = np.concatenate([np.empty(0), *columns])
         slack = np.repeat([ROUNDING * np.ptp(each) for each in columns], list(map(len, columns)))
@@ -55,6 +56,7 @@ class Plan:
         self.count = self.points = 0
         self.counts: list[int] = []
         self.shares_mesh = True
+        self._last: tuple[object, Regridding] | None = None
         self.dtypes: dict[str, np.dtype] = {}
         # The points of all the samples, or None once two have differed.
         self.x: np.ndarray | None = self.first.coordinates(next(self.first.windows()))[0].copy()
@@ -110,6 +112,13 @@ class Plan:
         return seen.moving or (seen.count > 1 and (is_single or 2 * seen.count > self.count))
 
     def regridding(self, schema: Schema, name: str, roles: Sequence[str] = ROLES) -> Regridding:
+        """The last one serves again while the parts are alike."""
+        key = *(schema[role] for role in roles), self.schema
+        if self._last is None or self._last[0] != key:
+            self._last = key, self._regridding(schema, name, roles)
+        return self._last[1]
+
+    def _regridding(self, schema: Schema, name: str, roles: Sequence[str]) -> Regridding:
         is_first = self.like is None
         options = {"has_meshes": self.first.mesh is not None, "checks": not is_first}
         owner = self.names[0] if is_first else "the model"

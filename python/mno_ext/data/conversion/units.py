@@ -1,6 +1,7 @@
 """From a request and the files' arrays to parts: one for each file, or match of a wildcard."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,8 @@ from mno_ext.data.conversion.parts import Part
 from mno_ext.data.conversion.rows import Views
 from mno_ext.data.conversion.specs import (
     ARRAY_ROLES,
+    CHANNEL,
+    COORD,
     FILE,
     ROW,
     SENSORS_AT,
@@ -32,6 +35,8 @@ from mno_ext.schema import INPUTS, ROLES, Quantity, Schema, split_unit
 
 # A column with more distinct texts than this is not read as labels unless they are listed.
 MAX_LABELS = 64
+# Up to this many coordinates are compared with the last part's, to spare describing them again.
+COMPARED_POSITIONS = 1 << 16
 
 
 def text_columns(request: Request) -> frozenset[str]:
@@ -100,6 +105,7 @@ class Parts:
         self.dims |= self.again.dims
         self._kept: dict[int, tuple[Part, Schema]] = {}
         self._room = KEPT_BYTES
+        self._described: dict[str, tuple[object, list[list[Quantity]]]] = {}
         self.gives: dict[str, list[str]] = {}
         self._first = self._part(0, first)
         if len(self.units) == 1:
@@ -191,11 +197,32 @@ class Parts:
         if placed := next((each for each in unit if each.name in meshes.COORDINATES), None):
             part.mesh = mesh_of(arrays := self.catalog.arrays[placed.source])
             meshes.check_flat(placed, arrays, self.constant)
-        found = {role: naming.quantities(part, role, units) for role in ROLES}
+        found = {role: self._quantities(part, role, units) for role in ROLES}
         if number == 0:
             self._note_names(found)
         roles: dict[str, Any] = {role: list(itertools.chain(*found[role])) for role in ROLES}
         return part, Schema(**roles)
+
+    def _quantities(
+        self, part: Part, role: str, units: dict[str, str | None]
+    ) -> list[list[Quantity]]:
+        """Those of the last part again, if all that they are made from is the same."""
+        key: list[object] = [units]
+        for view in part.views[role]:
+            ranges = zip(view.names, view.ranges, view.array.shape, strict=True)
+            own = [each for each in ranges if role in INPUTS or each[0] in (CHANNEL, COORD)]
+            key.append(
+                (view.name, view.title, view.unit, view.entries, view.made_up, view.names, own)
+            )
+        if role in INPUTS and any(part.sensors(view) for view in part.views[role]):
+            for view in (*part.views[SENSORS_AT], *part.views["x"], *part.stated):
+                if math.prod(view.sizes.values()) > COMPARED_POSITIONS:
+                    return naming.quantities(part, role, units)
+                values = view.read(list(view.sizes)).tobytes()
+                key.append((view.title, view.unit, view.entries, view.names, view.ranges, values))
+        if role not in self._described or self._described[role][0] != key:
+            self._described[role] = key, naming.quantities(part, role, units)
+        return self._described[role][1]
 
     def memory(self) -> dict[str, Any]:
         """What `Rereading` needs to know of these files, beside the request."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,11 @@ class View:
     def __str__(self) -> str:
         return f"{self.where}{self.name}"
 
-    @property
+    @cached_property
     def sizes(self) -> dict[str, int]:
         return {name: len(part) for name, part in zip(self.names, self.ranges, strict=True) if name}
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return self.array.dtype if self.array.is_text else real_dtype(self.array.dtype)
 
@@ -66,6 +67,8 @@ class View:
         return view_of(self.name, values, axes, self.where, entries=entries, **known)
 
     def narrowed(self, window: Window) -> "View":
+        if not window and all(self.ranges):
+            return self
         parts = (window.get(name or "", slice(None)) for name in self.names)
         ranges = tuple(whole[part] for whole, part in zip(self.ranges, parts, strict=True))
         for name, whole, part in zip(self.names, self.ranges, ranges, strict=True):

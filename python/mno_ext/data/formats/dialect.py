@@ -50,6 +50,10 @@ def find_dialect(path: Path, options: ReadOptions) -> Dialect:
     with path.open(encoding=options.encoding) as file:
         lines = list(itertools.islice(file, _FEWEST_LINES + (options.header or 0)))
         lines += file.readlines(_MOST_CHARACTERS)[: _MOST_LINES - _FEWEST_LINES]
+    return dialect_of(lines, options)
+
+
+def dialect_of(lines: list[str], options: ReadOptions) -> Dialect:
     delimiter = options.delimiter or _delimiter(lines)
     rows = _split(lines, delimiter)
     comments = {line for line in rows if _COMMENT.match(lines[line - 1])}

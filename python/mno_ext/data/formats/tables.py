@@ -30,6 +30,7 @@ from mno_ext.data.formats.dialect import (
     thousands,
 )
 from mno_ext.data.formats.footers import check_last_line, summary_lines
+from mno_ext.data.formats.plain_tables import read_plain
 
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
 
@@ -46,6 +47,8 @@ def read_table(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[t
             frames.save_sheet(path, options.sheet, text := Path(folder, "sheet.csv"))
             options = replace(options, encoding="utf-8", delimiter=",")
             names, columns = _columns(text, options, find_dialect(text, options), path)
+    elif plain := read_plain(path, options):
+        names, columns = plain
     else:
         try:
             export = comsol.find_export(path, options)

@@ -93,9 +93,6 @@ class Regridding:
         for role in INPUTS if "u" in roles else ():
             told = told.having(role, self._as_wanted(role))
         self.alignment = Alignment(told, wanted, owner, roles=roles, **options)
-        self.alignment.schema = replace(
-            self.alignment.schema, domain=wanted.domain, mesh=wanted.mesh
-        )
 
     def _as_wanted(self, role: str) -> Sequence[Quantity]:
         spans, targets = list(self.given.spans(role)), list(self.wanted.spans(role))

@@ -14,6 +14,7 @@ from mno_ext.data.conversion.recognisers import (
     neuraloperator,
     paraview,
     pdebench,
+    runs,
     tables,
     the_well,
 )
@@ -21,6 +22,9 @@ from mno_ext.data.conversion.recognisers.contents import Contents, Reading
 from mno_ext.data.conversion.recognisers.flattened import check_not_flattened
 
 RECOGNISERS: dict[str, Callable[[Contents], Reading | None]] = {
+    "a mesh for each run": runs.meshes,
+    "a table for each run, and one of their parameters": runs.point_tables,
+    "a table of parameters and one of results": runs.two_tables,
     "DeepXDE's aligned layout": deepxde.aligned,
     "DeepXDE's unaligned layout": deepxde.unaligned,
     "The Well's layout": the_well.trajectories,
