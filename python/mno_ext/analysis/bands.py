@@ -7,6 +7,7 @@ from torch import Tensor
 from mno_ext.data import Samples
 from mno_ext.models import OutputScale, Surrogate
 from mno_ext.models.datasets import physical_outputs, warped_outputs
+from mno_ext.models.morphed import on_reference
 from mno_ext.models.records import fingerprint
 from mno_ext.models.widths import factors
 
@@ -27,6 +28,7 @@ def check_bands(model: Surrogate) -> None:
 
 def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Tensor]:
     """The low and high edges around the model's outputs `y` (B, J, C) for `inputs` and their x."""
+    model, inputs = on_reference(model, inputs)
     assert model.bands is not None
     width, limit = model.bands.half_width.to(y), model.clip or math.inf
     if model.bands.widths is not None:

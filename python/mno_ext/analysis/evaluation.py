@@ -18,6 +18,7 @@ from mno_ext.data import Dataset, Samples
 from mno_ext.data.screening import screen
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.morphed import unwrapped
 from mno_ext.models.wrapper import with_members
 from mno_ext.schema import Schema
 from mno_ext.training.seen import recognise
@@ -119,7 +120,7 @@ def evaluate(model: Surrogate, data: Data, samples: Tensor | None = None) -> Eva
     data = read_for(model, data, outputs=True)
     if data.y is None:
         raise ValueError("array y is missing; evaluation needs it")
-    data = align(model, data)
+    model, data = unwrapped(model, align(model, data))
     if samples is None and (found := screen(data)).samples:
         warnings.warn(f"these errors may mislead, because {found}", stacklevel=2)
     counted = data.counted_samples()

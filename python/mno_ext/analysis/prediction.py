@@ -13,8 +13,10 @@ from mno_ext.analysis.cautions import Cautions, marks_of
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.formats.arrays import MAX_BYTES
+from mno_ext.data.geometry.regridding import domain_of
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import CALL_SAMPLES, align, output_chunks
+from mno_ext.models.support.findings import MISFIT, Finding
 from mno_ext.models.support.judging import Judge
 
 
@@ -116,7 +118,8 @@ def unsupported(model: Surrogate, data: Data) -> Tensor:
     data.y = None  # of the aligned copy; it need not be read
     for chunk in data.chunks(counted, CALL_SAMPLES):
         count = len(chunk.columns("u" if chunk.alpha is None else "alpha"))
-        marks[counted[done : (done := done + count)]] = marks_of(judge(chunk), count)
+        numbers = counted[done : (done := done + count)]
+        marks[numbers] = marks_of(judge(chunk) + _misfits(data, numbers, chunk), count)
     return marks.view(data.sample_shape)
 
 
@@ -130,4 +133,20 @@ def predict_chunks(
         cautions.outputs += y.numel() if chunk.mask is None else int(chunk.mask.sum()) * y.shape[-1]
         if model.clip is not None:
             cautions.clipped += int((y.abs() >= model.clip).sum())
-        yield Predicted(numbers, chunk, y, cautions.note(numbers, judge(chunk)))
+        yield Predicted(
+            numbers, chunk, y, cautions.note(numbers, judge(chunk) + _misfits(data, numbers, chunk))
+        )
+
+
+def _misfits(data: Dataset, numbers: Tensor, chunk: Samples) -> list[Finding]:
+    """The samples whose mesh has another shape than their parameters stand for."""
+    domain, runs = domain_of(data.schema), data.runs
+    if domain is None or runs is None or not runs.has_meshes or chunk.alpha is None:
+        return []
+    pairs = zip(chunk.alpha.numpy(), map(runs.mesh, numbers.tolist()), strict=True)
+    gaps = [domain.misfit(alpha, mesh) if mesh else 0 for alpha, mesh in pairs]
+
+    def example(row: int) -> str:
+        return f"a boundary that lies {gaps[row]:.3g} away from where it should"
+
+    return [Finding(("alpha", "x"), MISFIT, torch.tensor(gaps) > 0, example)] * any(gaps)

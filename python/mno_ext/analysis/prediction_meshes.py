@@ -70,7 +70,7 @@ def write_meshes(
         for time in times:
             rows = np.flatnonzero(exists & (x[:, others] == time).all(1))
             near = abs(np.array(old_times or [0]) - time).argmin()
-            frame = _on_mesh(
+            frame = on_mesh(
                 x[rows][:, list(columns)], wanted, {k: v[rows] for k, v in fields.items()}
             )
             frames.append(_with_fields(steps[near], mesh, place, frame))
@@ -132,7 +132,7 @@ def _vectors(names: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
             yield from ((names[k], [k]) for k in channels)
 
 
-def _on_mesh(points: np.ndarray, wanted: np.ndarray, fields: Fields) -> Fields:
+def on_mesh(points: np.ndarray, wanted: np.ndarray, fields: Fields) -> Fields:
     """At the mesh's own places, and NaN at those that were not predicted."""
     if np.array_equal(points, wanted):
         return fields

@@ -7,6 +7,7 @@ from .kernel.model import KernelMNO
 from .mean import Mean
 from .mionet import MIONet
 from .mno import MNO
+from .morphed import Morphed
 from .networks import MLP, ConvBranch
 from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
@@ -30,6 +31,7 @@ __all__ = [
     "KernelMNO",
     "MIONet",
     "Mean",
+    "Morphed",
     "OperatorModel",
     "OutputScale",
     "Radial",

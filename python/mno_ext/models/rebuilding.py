@@ -17,6 +17,7 @@ from .datasets import evaluating
 from .examples import example_inputs
 from .kernel.model import KernelMNO
 from .mean import Mean
+from .morphed import Morphed
 from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
 from .records import Accuracy, Bands, Seen, TaskStatistics
@@ -32,7 +33,12 @@ RECORDS = {
     "support": Support,
     "accuracy": Accuracy,
 }
-BUILT_IN: dict[str, type[Surrogate]] = {**MODELS, "kernel": KernelMNO, "mean": Mean}
+BUILT_IN: dict[str, type[Surrogate]] = {
+    **MODELS,
+    "kernel": KernelMNO,
+    "mean": Mean,
+    "morphed": Morphed,
+}
 
 
 def surrogates_in(model: nn.Module, prefix: str = "") -> dict[str, Surrogate]:
@@ -169,6 +175,8 @@ class _Reader:
         """Give a new model all that it carries, and make room for its weights."""
         entry, held = self.parts[prefix], tensors_under(prefix, self.tensors)
         self.restored.add(model)
+        if isinstance(model, Morphed):  # its member carries it all
+            return
         if isinstance(model, OperatorModel) and "pattern.indices" in held:
             model._make_sparse(held["pattern.indices"])
         model.scaling = read_scaling(held, model._sizes())

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._files import atomic_write
 from .configuration import encode
+from .morphed import Morphed
 from .operator_model import NETWORKS, OperatorModel
 from .packing import pack
 from .rebuilding import (
@@ -101,6 +102,8 @@ class _Writer:
 
     def _describe(self, model: Surrogate, prefix: str) -> dict[str, Any]:
         entry = self._recipe(model, prefix) if model in self.passed else {}
+        if isinstance(model, Morphed):  # its member carries it all
+            return entry
         entry |= {"clip": model.clip, "schema": model.schema.to_dict()}
         if model.points is not None:
             self.tensors[f"{prefix}points"] = checked_points(model, model.points)

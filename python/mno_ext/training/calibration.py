@@ -17,6 +17,7 @@ from mno_ext.data import Dataset, Split
 from mno_ext.data.split import OutOfFold
 from mno_ext.models import Bands, Surrogate
 from mno_ext.models.datasets import align, output_chunks, warped_outputs
+from mno_ext.models.morphed import unwrapped
 from mno_ext.models.records import fingerprint
 from mno_ext.training.seen import refuse_seen
 from mno_ext.training.widths import fit_widths
@@ -92,7 +93,7 @@ def calibrate(
         raise TypeError(f"data must be a Dataset, as from read_for; got {type(data).__name__}")
     if data.y is None:
         raise ValueError("array y is missing; calibration needs it")
-    data = align(model, data)
+    model, data = unwrapped(model, align(model, data))
     counted = data.counted_samples()
     samples = counted if samples is None else counted[torch.isin(counted, samples)]
     check_units(data, samples, coverage)

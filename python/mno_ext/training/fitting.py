@@ -20,6 +20,7 @@ from mno_ext.training.constraints import Projection
 from mno_ext.training.history import History
 from mno_ext.training.loop import Callback
 from mno_ext.training.loss import Loss
+from mno_ext.training.morphing import on_reference_shape
 from mno_ext.training.options import Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
@@ -137,4 +138,7 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         if unlimited and (saved := checkpoints.saved):
             whole = saved.get("auto", saved)["settings"]
             budget.seconds, budget.steps = whole["seconds"], whole["steps"]
-        return choose_and_train(Job(data, given, budget, device, processes, checkpoints), model)
+        data, model, given, wrapped = on_reference_shape(data, model, given)
+        job = Job(data, given, budget, device, processes, checkpoints)
+        model, history = choose_and_train(job, model)
+        return wrapped(model), history

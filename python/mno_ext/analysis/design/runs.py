@@ -13,6 +13,7 @@ from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
 from mno_ext.models import Support, Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.morphed import Morphed, unwrapped
 from mno_ext.models.support.judging import Judge
 from mno_ext.schema import INPUTS, Schema
 from mno_ext.training.support.columns import is_constant
@@ -49,7 +50,7 @@ class Runs:
         """Those of `data`, or else those that the model remembers."""
         support, points = model.support, model.points
         if data is not None:
-            data = align(model, read_for(model, data))
+            data = unwrapped(model, align(model, read_for(model, data)))[1]
             support = measure_support(data, data.counted_samples())
             points = data.x.double() if data.shared_points and data.mask is None else None
         regions = [] if support is None else support.regions
@@ -65,6 +66,7 @@ class Runs:
         for column in (part.columns[0] for part in parts if part.kind == "number"):
             values[:, column] = rounded(values[:, column], *ends[:, column])
         points = torch.cat([each.points for each in kept]) if points is None else points
+        model = model.member if isinstance(model, Morphed) else model  # as the points are its own
         return cls(model, values, ends, points, parts, sum(each.samples for each in regions))
 
     def varies(self, part: Part) -> bool:

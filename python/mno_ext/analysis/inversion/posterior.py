@@ -169,7 +169,8 @@ def invert_tasks(
     """
     if data.y is None:
         raise ValueError("array y is missing; it holds the readings")
-    wanted = model.schema.having("alpha", data.schema.alpha)
+    wanted = model.schema  # the shape of a mesh is read together with its parameters
+    wanted = wanted if wanted.domain else wanted.having("alpha", data.schema.alpha)
     if isinstance(noise, list) and len(noise) == data.channels == model.channels:
         noise = [noise[channel] for channel in data.alignment_to(wanted).channels]
     data = data.aligned_to(wanted)

@@ -12,6 +12,7 @@ from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_field
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.morphed import unwrapped
 
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
@@ -127,7 +128,7 @@ def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
     """Score a fitted model and the baselines on `split`, which is its `History.split`."""
     if model.scaling is None:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")
-    evaluation, data = validate(model, data, split), align(model, data)
+    evaluation, data = validate(model, data, split), unwrapped(model, align(model, data))[1]
     baselines, notes = fit_baselines(
         data, replace(split, validation=evaluation.samples), model.scaling
     )

@@ -117,7 +117,7 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
 
 
 def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:
-    from mno_ext.analysis.report import plots
+    from mno_ext.analysis.report import meshes, plots
 
     ranking = evaluation.errors.argsort(stable=True)  # undefined errors come last
     count = max(1, int((~evaluation.errors.isnan()).sum()))
@@ -135,13 +135,15 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
             f"{n}: {percent(e)}" for n, e in zip(data.schema.titles("y"), errors, strict=True)
         ]
         fields = {titles[c]: (truth[:, c], predicted[:, c]) for c in shown}
+        x, mesh = chunk.x.flatten(0, -2)[counted], data.runs and data.runs.mesh(int(sample))
+        figure = meshes.mesh_figure(mesh, x, fields, data.schema) if mesh else None
         cases.append(
             {
                 "name": name,
                 "error": float(evaluation.errors[row]),
                 "place": _place(data, int(sample)),
                 "alpha": _alpha_text(data, sample),
-                "figure": plots.field_figure(chunk.x.flatten(0, -2)[counted], fields, data.schema),
+                "figure": figure or plots.field_figure(x, fields, data.schema),
             }
         )
     return cases

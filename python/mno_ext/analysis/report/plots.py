@@ -20,7 +20,7 @@ BLUE, ORANGE, GREY = "#1f6fb2", "#d9622b", "#6b7280"
 WIDTH = 11.0  # inches
 _ERROR = "relative L2 error, %"
 _MARKERS = 10_000  # more would only hide each other
-_THINNEST = 20  # a domain that is longer than this for its width would be drawn as a line
+THINNEST = 20  # a domain that is longer than this for its width would be drawn as a line
 
 
 def panels(rows: int, columns: int, height: float, top: float = 0.35) -> tuple[Figure, np.ndarray]:
@@ -97,11 +97,25 @@ def field_figure(x: Tensor, cases: dict[str, tuple[Tensor, Tensor]], schema: Sch
         draw = partial(_maps, proportion=_proportion(points, schema, varying))
     for row, (title, (truth, predicted)) in zip(rows, cases.items(), strict=True):
         draw(row, points, truth.double().numpy(), predicted.double().numpy(), names)
-        if title:
-            place = row[0].get_position(original=True)
-            height = (place.y0 + place.y1) / 2
-            figure.text(0.004, height, literal(title), rotation=90, va="center", weight="bold")
+        label_row(row[0], title)
     return figure
+
+
+def label_row(first: Axes, title: str) -> None:
+    place = first.get_position(original=True)
+    height = (place.y0 + place.y1) / 2
+    first.figure.text(0.004, height, literal(title), rotation=90, va="center", weight="bold")
+
+
+def map_styles(truth: np.ndarray, predicted: np.ndarray) -> dict[str, tuple[np.ndarray, Any]]:
+    """The values and the colour scale of each of three maps."""
+    error, both = predicted - truth, [truth, predicted]
+    shared, largest = {"vmin": np.nanmin(both), "vmax": np.nanmax(both)}, np.nanmax(abs(error))
+    return {
+        "Truth": (truth, shared),
+        "Prediction": (predicted, shared),
+        "Prediction - truth": (error, {"vmin": -largest, "vmax": largest, "cmap": "RdBu_r"}),
+    }
 
 
 def literal(text: str) -> str:
@@ -144,16 +158,9 @@ def _maps(
 ) -> None:
     if proportion is None:  # as for (t, x), whose time runs upward
         x, names = x[:, ::-1], names[::-1]
-    elif not 1 / _THINNEST <= proportion <= _THINNEST:
+    elif not 1 / THINNEST <= proportion <= THINNEST:
         names, proportion = [f"{names[0]} (not to scale)", names[1]], None
-    error = predicted - truth
-    shared = {"vmin": min(truth.min(), predicted.min()), "vmax": max(truth.max(), predicted.max())}
-    signed = {"vmin": -abs(error).max(), "vmax": abs(error).max(), "cmap": "RdBu_r"}
-    fields = {
-        "Truth": (truth, shared),
-        "Prediction": (predicted, shared),
-        "Prediction - truth": (error, signed),
-    }
+    fields = map_styles(truth, predicted)
     (horizontal, across), (vertical, down) = (np.unique(a, return_inverse=True) for a in x.T)
     is_grid = len(x) >= 16 and len(vertical) * len(horizontal) <= 4 * len(x)  # perhaps with holes
     for axes, (title, (values, style)) in zip(row, fields.items(), strict=True):

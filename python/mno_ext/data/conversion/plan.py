@@ -18,7 +18,7 @@ from mno_ext.data.layouts import real_dtype
 from mno_ext.schema import INPUTS, ROLES, Quantity, Schema
 
 # A mesh that all runs share is kept in the schema, and so in the model, up to this size.
-MAX_MESH_BYTES = 16 << 20
+MAX_MESH_BYTES = 8 << 20
 
 
 class _SensorSets:

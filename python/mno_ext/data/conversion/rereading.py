@@ -94,7 +94,7 @@ def read_like(
         try:
             return read(values)
         except (_Lacking, FailedRun):
-            if needs_alpha or not schema.alpha:
+            if needs_alpha or not schema.alpha or schema.domain:
                 raise
         unknown = settable(schema, "alpha")
         data = read({str(q): q.labels[0] if q.labels else np.zeros(q.size) for q in unknown})

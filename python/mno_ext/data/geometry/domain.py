@@ -24,8 +24,8 @@ FACETING, ROUNDING = 0.05, 1e-5
 # The share of its movement that may stay unexplained, for a landmark and for all the probes.
 LEFT_OF_LANDMARK, LEFT_OF_PROBES = 0.05, 0.25
 _CHECKED_RUNS, _CHECKED_POINTS = 12, 200
-# Pairs of a point and a landmark that are mapped at once.
-MAPPED_PAIRS = 1 << 21
+# A model's header holds the reference boundary, and has to stay well below 100 MB.
+MAX_FACETS = 100_000
 
 Arrays = dict[str, np.ndarray]
 
@@ -38,7 +38,7 @@ class Domain:
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: torch.tensor(values) for name, values in self.arrays.items()}
+        return {name: torch.tensor(self.arrays[name]) for name in morph.ARRAYS}
 
     @cached_property
     def _landmarks(self) -> landmarks.Landmarks | None:
@@ -84,8 +84,7 @@ class Domain:
     def to_reference(self, alpha: np.ndarray, points: np.ndarray) -> np.ndarray:
         """One run's points (J, d), on the reference shape."""
         row, at = (torch.tensor(each[None], dtype=torch.double) for each in (alpha, points))
-        pieces = at.split(MAPPED_PAIRS // len(self.arrays["landmarks"]), 1)
-        return torch.cat([morph.to_reference(self.tensors, row, p) for p in pieces], 1)[0].numpy()
+        return morph.to_reference(self.tensors, row, at)[0].numpy()
 
 
 def _corners(points: np.ndarray) -> np.ndarray:
@@ -153,7 +152,7 @@ Described = tuple[Arrays, np.ndarray, np.ndarray | None, np.ndarray]
 
 def _by_landmarks(meshes: Sequence[Mesh], skins: list[Skin], axes: np.ndarray) -> Described | None:
     """None unless the landmarks take each boundary onto the reference's, and fold nothing."""
-    if len({int(skin.pieces.max()) for skin in skins}) > 1:
+    if len({int(skin.pieces.max()) for skin in skins}) > 1 or len(skins[0].facets) > MAX_FACETS:
         return None
 
     def following(skin: Skin) -> Domain:

@@ -1,6 +1,6 @@
 """The map from a run's shape onto the reference shape, as a function of the run's parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,13 +9,34 @@ from torch import Tensor
 # lets two landmarks fall together. Both are in units of the reference shape's size.
 _SOFTENING, _RIDGE = 1e-5, 1e-9
 
+# Pairs of a point and a landmark that are mapped at once.
+MAPPED_PAIRS = 1 << 21
+# Enough for a condition number of 1e10: the smallest eigenvalue of the product doubles in each.
+_PRODUCTS = 72
+# Those of a domain's arrays that the map needs.
+ARRAYS = ("landmarks", "parameters", "shift", "scale", "factors", "coefficients", "scores", "modes")
+
+Solver = Callable[[Tensor, Tensor], Tensor]
+
+
+def solve(matrix: Tensor, right: Tensor) -> Tensor:
+    return torch.linalg.solve_ex(matrix, right)[0]
+
+
+def solve_by_products(matrix: Tensor, right: Tensor) -> Tensor:
+    """By the Newton-Schulz iteration, since ONNX has no linear solver."""
+    inverse = matrix.mT / (matrix * matrix).sum((1, 2), keepdim=True)
+    for _ in range(_PRODUCTS):
+        inverse = inverse + inverse - inverse @ matrix @ inverse
+    return inverse @ right
+
 
 def _kernel(a: Tensor, b: Tensor) -> Tensor:
     squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :] - 2 * a @ b.mT + _SOFTENING
     return squares * squares.log()
 
 
-def spline(places: Tensor, landmarks: Tensor, points: Tensor) -> Tensor:
+def spline(places: Tensor, landmarks: Tensor, points: Tensor, solve: Solver = solve) -> Tensor:
     """The thin-plate spline that takes `places` (B, K, d) to `landmarks` (K, d), at (B, J, d)."""
     centre = landmarks.mean(0)
     size = (landmarks - centre).abs().amax()
@@ -30,8 +51,11 @@ def spline(places: Tensor, landmarks: Tensor, points: Tensor) -> Tensor:
     bottom = torch.nn.functional.pad(top[..., count:].mT, (0, axes + 1))
     ridge = _RIDGE * torch.eye(count + axes + 1, dtype=top.dtype, device=top.device)
     targets = torch.nn.functional.pad(landmarks - centre, (0, 0, 0, axes + 1))
-    weights = torch.linalg.solve(torch.cat([top, bottom], 1) + ridge, targets.expand(batch, -1, -1))
-    return basis(points) @ weights + centre
+    weights = solve(torch.cat([top, bottom], 1) + ridge, targets.expand(batch, -1, -1))
+    if torch.compiler.is_compiling():  # the sizes must stay open
+        return basis(points) @ weights + centre
+    pieces = points.split(max(1, MAPPED_PAIRS // max(1, batch * count)), 1)
+    return torch.cat([basis(piece) @ weights for piece in pieces], 1) + centre
 
 
 def monomials(parameters: Tensor, factors: Tensor) -> Tensor:
@@ -50,8 +74,10 @@ def outline(domain: Mapping[str, Tensor], alpha: Tensor) -> Tensor:
     return explained + alpha.index_select(1, domain["scores"]) @ domain["modes"]
 
 
-def to_reference(domain: Mapping[str, Tensor], alpha: Tensor, points: Tensor) -> Tensor:
+def to_reference(
+    domain: Mapping[str, Tensor], alpha: Tensor, points: Tensor, solve: Solver = solve
+) -> Tensor:
     """Points (1 or B, J, d) of the runs with these alpha (B, m), on the reference shape."""
     landmarks = domain["landmarks"]
     places = outline(domain, alpha)[:, : landmarks.numel()].unflatten(1, landmarks.shape)
-    return spline(places, landmarks, points)
+    return spline(places, landmarks, points, solve)

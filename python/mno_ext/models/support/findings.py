@@ -11,6 +11,7 @@ GAP = "lies in a gap between the training values"
 SHAPE = "has a new shape"
 COMBINATION = "has a new combination of values"
 DOMAIN = "lies outside the training domain"
+MISFIT = "do not agree on the shape of the mesh"
 PAIRING = "are paired in a new way"
 
 

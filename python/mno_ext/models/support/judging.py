@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ..morphed import Morphed, on_reference
 from ..surrogate import Surrogate
 from ..wrapper import Wrapper, with_members
 from .findings import Finding
@@ -22,6 +23,7 @@ class Judge:
     """A wrapper is supported where all its members are."""
 
     def __init__(self, model: Surrogate) -> None:
+        self.model, model = model, model.member if isinstance(model, Morphed) else model
         parts = [each for each in with_members(model) if not isinstance(each, Wrapper)]
         known = [(each, found) for each in parts if (found := support_of(each))]
         if not known and (own := support_of(model)):
@@ -30,6 +32,7 @@ class Judge:
         self.supports = [(found, [*(each.periodic or ())]) for each, found in known]
 
     def __call__(self, chunk: "Samples") -> list[Finding]:
+        chunk = on_reference(self.model, chunk)[1]
         return [
             finding
             for support, periodic in self.supports

@@ -10,6 +10,7 @@ from mno_ext.data.split import ENOUGH
 from mno_ext.data.subsets import inputs_only
 from mno_ext.models import Support, Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.morphed import unwrapped
 from mno_ext.models.support.judging import support_of
 from mno_ext.models.wrapper import with_members
 from mno_ext.schema import INPUTS
@@ -25,7 +26,7 @@ def set_support(
     This sets `model.support`, which it returns, and `model.seen`, also for a wrapper's members.
     With `add`, they keep what they held. Call it after setting any `model.scaling`.
     """
-    data = align(model, data)
+    model, data = unwrapped(model, align(model, data))
     counted = data.counted_samples()
     samples = counted if samples is None else counted[torch.isin(counted, torch.as_tensor(samples))]
     if not len(samples):
