@@ -17,6 +17,7 @@ MNO_INLINE void store(float* at, Complex z) { store(at, z.re), store(at + kLanes
 MNO_INLINE Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
 MNO_INLINE Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
 MNO_INLINE Complex operator*(Complex a, float b) { return {a.re * b, a.im * b}; }
+MNO_INLINE Complex operator*(Complex a, Vector b) { return {a.re * b, a.im * b}; }
 MNO_INLINE Complex operator*(Complex a, Complex b) {
   return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
@@ -35,6 +36,13 @@ MNO_INLINE void butterfly(Complex* x, Complex* spare, Index radix, const Rotatio
   } else if constexpr (kRadix == 4) {
     const Complex a = x[0] + x[2], b = x[0] - x[2], c = x[1] + x[3], d = times_i(x[1] - x[3]);
     x[0] = a + c, x[1] = b - d, x[2] = a - c, x[3] = b + d;
+  } else if constexpr (kRadix == 6) {
+    // Two and three have no common factor, so no twiddle comes between them.
+    Complex sums[] = {x[0] + x[3], x[2] + x[5], x[4] + x[1]};
+    Complex differences[] = {x[0] - x[3], x[2] - x[5], x[4] - x[1]};
+    const Rotation thirds[] = {roots[0], roots[2], roots[4]};
+    butterfly<3>(sums, spare, 3, thirds), butterfly<3>(differences, spare, 3, thirds);
+    MNO_UNROLL for (int k = 0; k < 6; ++k) x[k] = k % 2 ? differences[k % 3] : sums[k % 3];
   } else if constexpr (kRadix == 8) {
     constexpr float kRootHalf = 0.70710678f;
     Complex even[] = {x[0], x[2], x[4], x[6]}, odd[] = {x[1], x[3], x[5], x[7]};
@@ -64,14 +72,24 @@ MNO_INLINE void butterfly(Complex* x, Complex* spare, Index radix, const Rotatio
   }
 }
 
+// The real field that a transform starts from or ends in: a vector at every `pitch` floats.
+struct RealField {
+  float* data;
+  Index pitch;
+  int lanes;
+  bool add;  // the result, in place of setting it
+};
+
 // One pass over `size` numbers. A `kRadix` of zero stands for any odd radix, whose numbers are held
-// in `spare`. The inverse exchanges real and imaginary parts, and twiddles first.
-template <int kRadix, bool kInverse>
+// in `spare`. The inverse exchanges real and imaginary parts, and twiddles first. With `kOutermost`
+// the pass reads `real`, or its inverse writes that, which saves a copy.
+template <int kRadix, bool kInverse, bool kOutermost>
 __attribute__((noinline)) void fourier_pass(const FourierPass pass, float* field, Index size,
-                                            Complex* spare) {
+                                            Complex* spare, const RealField real) {
   const Index radix = kRadix ? kRadix : pass.radix;
   const Index run = pass.width * kComplex, leg = pass.steps * run;
-  constexpr int kRe = kInverse ? kLanes : 0, kIm = kLanes - kRe;
+  const Index real_leg = 2 * pass.steps * pass.width * real.pitch;
+  float* outside = real.data;
   const auto each = [&](auto body) __attribute__((always_inline)) {
     if constexpr (kRadix) {
       MNO_UNROLL for (int k = 0; k < kRadix; ++k) body(k);
@@ -79,20 +97,32 @@ __attribute__((noinline)) void fourier_pass(const FourierPass pass, float* field
       for (Index k = 0; k < radix; ++k) body(k);
     }
   };
-  const auto one = [&](float* at, const Rotation* twiddles, bool turn)
-                       __attribute__((always_inline)) {
-                         Complex held[kRadix ? 2 * kRadix : 1];
-                         Complex* x = kRadix ? held : spare;
-                         each([&](Index k) __attribute__((always_inline)) {
-                           x[k] = {load_once(at + k * leg + kRe), load_once(at + k * leg + kIm)};
-                           if (kInverse && turn && k) x[k] = x[k] * twiddles[k];
-                         });
-                         butterfly<kRadix>(x, x + radix, radix, pass.roots);
-                         each([&](Index k) __attribute__((always_inline)) {
-                           const Complex z = !kInverse && turn && k ? x[k] * twiddles[k] : x[k];
-                           store(at + k * leg + kRe, z.re), store(at + k * leg + kIm, z.im);
-                         });
-                       };
+  const auto one = [&](float* at, const Rotation* twiddles,
+                       bool turn) __attribute__((always_inline)) {
+    Complex held[kRadix ? 2 * kRadix : 1];
+    Complex* x = kRadix ? held : spare;
+    each([&](Index k) __attribute__((always_inline)) {
+      if constexpr (kOutermost && !kInverse) {
+        x[k] = {load_once(outside + k * real_leg), load_once(outside + k * real_leg + real.pitch)};
+      } else {
+        x[k] = load_complex(at + k * leg);
+      }
+      if (kInverse) x[k] = {x[k].im, x[k].re};
+      if (kInverse && turn && k) x[k] = x[k] * twiddles[k];
+    });
+    butterfly<kRadix>(x, x + radix, radix, pass.roots);
+    each([&](Index k) __attribute__((always_inline)) {
+      Complex z = kInverse ? Complex{x[k].im, x[k].re} : turn && k ? x[k] * twiddles[k] : x[k];
+      if constexpr (kOutermost && kInverse) {
+        float* to = outside + k * real_leg;
+        if (real.add) z = z + Complex{load(to), load(to + real.pitch)};
+        store(to, z.re), store(to + real.pitch, z.im);
+      } else {
+        store(at + k * leg, z);
+      }
+    });
+    if (kOutermost) outside += 2 * real.pitch;
+  };
   for (float* block = field; block < field + size * kComplex; block += radix * leg) {
     float* at = block;
     for (; at < block + run; at += kComplex) one(at, nullptr, false);
@@ -102,29 +132,54 @@ __attribute__((noinline)) void fourier_pass(const FourierPass pass, float* field
   }
 }
 
+template <bool kInverse, bool kOutermost>
+auto pass_for(Index radix) {
+  return radix == 8   ? fourier_pass<8, kInverse, kOutermost>
+         : radix == 4 ? fourier_pass<4, kInverse, kOutermost>
+         : radix == 2 ? fourier_pass<2, kInverse, kOutermost>
+         : radix == 3 ? fourier_pass<3, kInverse, kOutermost>
+         : radix == 5 ? fourier_pass<5, kInverse, kOutermost>
+         : radix == 6 ? fourier_pass<6, kInverse, kOutermost>
+                      : fourier_pass<0, kInverse, kOutermost>;
+}
+
 // Parts of the field that are this small take all their remaining passes in L1.
 constexpr Index kCachedFloats = 4096;
 
-// The passes from `first` on, without any scaling. `spare` holds twice the largest radix.
+// The passes from `first` on. If `real` has data, the first is the outermost.
 template <bool kInverse>
-void transform(const FourierPlan& plan, Index first, float* field, Index size, Complex* spare) {
+void passes(const FourierPlan& plan, Index first, float* field, Index size, Complex* spare,
+            const RealField& real) {
   if (first == plan.pass_count) return;
   const FourierPass& pass = plan.passes[first];
   const auto rest = [&] {
     const Index part = size * kComplex > kCachedFloats ? size / pass.radix : size;
     for (Index i = 0; i < size; i += part) {
-      transform<kInverse>(plan, first + 1, field + i * kComplex, part, spare);
+      passes<kInverse>(plan, first + 1, field + i * kComplex, part, spare, {});
     }
   };
   if (kInverse) rest();
-  const auto run = pass.radix == 8   ? fourier_pass<8, kInverse>
-                   : pass.radix == 4 ? fourier_pass<4, kInverse>
-                   : pass.radix == 2 ? fourier_pass<2, kInverse>
-                   : pass.radix == 3 ? fourier_pass<3, kInverse>
-                   : pass.radix == 5 ? fourier_pass<5, kInverse>
-                                     : fourier_pass<0, kInverse>;
-  run(pass, field, size, spare);
+  const auto run = real.data ? pass_for<kInverse, true> : pass_for<kInverse, false>;
+  run(pass.radix)(pass, field, size, spare, real);
   if (!kInverse) rest();
+}
+
+// From `real` to `field`, or back, without any scaling. `spare` holds twice the largest radix.
+template <bool kInverse>
+void transform(const FourierPlan& plan, const RealField real, float* field, Complex* spare) {
+  if (plan.halved() && plan.pass_count && real.lanes == kLanes) {
+    return passes<kInverse>(plan, 0, field, plan.size, spare, real);
+  }
+  const Index points = plan.points, step = plan.halved() ? kLanes : kComplex;
+  for (Index j = 0; !kInverse && j < points; ++j) {
+    store(field + j * step, load(real.data + j * real.pitch, real.lanes));
+    if (step == kComplex) store(field + j * step + kLanes, Vector{});
+  }
+  passes<kInverse>(plan, 0, field, plan.size, spare, {});
+  for (Index j = 0; kInverse && j < points; ++j) {
+    float* to = real.data + j * real.pitch;
+    store(to, load(field + j * step) + (real.add ? load(to, real.lanes) : Vector{}), real.lanes);
+  }
 }
 
 // What `filter_modes` multiplies the modes by before `filter` sees them.

@@ -15,6 +15,8 @@ Rotation rotation(Index k, Index period) {
 Index first_radix(Index length) {
   const int twos = __builtin_ctzll(length);
   const Index odd = length >> twos;
+  // A three takes a two with it, unless that leaves the twos in more passes.
+  if (odd % 3 == 0 && (twos % 3 == 1 || (twos == 2 && odd % 9 == 0))) return 6;
   for (Index factor = 3; factor * factor <= odd; factor += 2) {
     if (odd % factor == 0) return factor;
   }

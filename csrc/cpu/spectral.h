@@ -31,7 +31,7 @@ struct SpectralStack {
   bool backward;
   SpectralWeights<float> gradients;
 
-  // A layer keeps [h, g] and [p, q] at each point, and then the modes of h.
+  // A layer keeps [h, g] and [tanh(p), q] at each point, and then the modes of h.
   MNO_INLINE Index kept_size() const {
     return round_up(2 * plan.points * (Index{channels} + hidden), kMostLanes) +
            2 * plan.mode_count * round_up(channels, kMostLanes);

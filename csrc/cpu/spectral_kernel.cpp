@@ -18,11 +18,11 @@ class SpectralWorker {
     if (share.convolution) worker.pack_multipliers();
     for (Index sample = share.first_sample; sample < share.last_sample; ++sample) {
       if (stack.backward) {
-        if (share.block) worker.block_backward(sample);
-        if (share.convolution) worker.convolve_backward(sample);
+        if (share.block) worker.any_block(sample);
+        if (share.convolution) worker.any_convolution(sample);
       } else {
-        if (share.convolution) worker.convolve(sample);
-        if (share.block) worker.block(sample);
+        if (share.convolution) worker.any_convolution(sample);
+        if (share.block) worker.any_block(sample);
       }
     }
     if (share.convolution && stack.backward) worker.unpack_multiplier_gradients();
@@ -32,9 +32,12 @@ class SpectralWorker {
   // The block takes this many points at a time, a multiple of every register block's rows.
   static constexpr Index kPoints = 48;
 
+  // The kept modes are fetched this many floats before they are used.
+  static constexpr Index kAhead = 256;
+
   // Where each array starts in the scratch, after the transformed field.
   struct Layout {
-    Index per_vector, spare, sums, multipliers, gradients, gated, sides, size;
+    Index per_vector, spare, sums, multipliers, gradients, gated, sides, result, size;
 
     Layout(const SpectralStack& s, Index members) {
       per_vector = s.plan.mode_count * s.rank * kComplex;
@@ -45,7 +48,8 @@ class SpectralWorker {
       gradients = multipliers + packed;
       gated = gradients + (s.backward ? packed : 0);
       sides = gated + kPoints * round_up(s.hidden, kLanes);
-      size = round_up(sides + kPoints * 2 * s.hidden, kMostLanes);
+      result = sides + kPoints * 2 * s.hidden;
+      size = round_up(result + kPoints * 2 * s.channels, kMostLanes);
     }
   };
 
@@ -62,7 +66,7 @@ class SpectralWorker {
     if (!s.kept) return w.field + (sample - w.first_sample) * points * 2 * channels;
     return s.kept + (layer * s.samples + sample) * s.kept_size();
   }
-  // [p, q] (points, 2 H), before their shifts
+  // [tanh(p), q] (points, 2 H)
   float* kept_sides(Index sample) const { return inputs(w.layer, sample) + points * 2 * channels; }
   float* kept_modes(Index sample, Index channel) const {
     return inputs(w.layer, sample) + round_up(2 * points * (channels + hidden), kMostLanes) +
@@ -120,30 +124,13 @@ class SpectralWorker {
     });
   }
 
-  // Transforms some channels of `from`, filters their modes, and transforms back. `emit` gets each
-  // point's number and value. If `copy` is not null, it gets the channels at a pitch of 2 C.
-  template <class Filter, class Emit>
-  MNO_INLINE void through_modes(const float* from, Index pitch, int lanes, float* copy,
-                                Filter filter, Emit emit) const {
-    const FourierPlan& plan = s.plan;
-    float* const field = w.scratch;
+  template <class Filter>
+  MNO_INLINE void through_modes(const RealField& from, Filter filter, const RealField& to) const {
     const auto address = reinterpret_cast<std::uintptr_t>(w.scratch + at.spare);
     auto* spare = reinterpret_cast<Complex*>(round_up(address, sizeof(Vector)));
-    const Index count = points, step = plan.halved() ? kLanes : kComplex, wide = 2 * channels;
-    for (Index j = 0; !plan.halved() && j < count; ++j) store(field + j * step + kLanes, Vector{});
-    with_lanes(lanes, [&](int lanes) __attribute__((always_inline)) {
-      for (Index j = 0; j < count; ++j) {
-        const Vector value = load(from + j * pitch, lanes);
-        store(field + j * step, value);
-        if (copy) store(copy + j * wide, value, lanes);
-      }
-    });
-    transform<false>(plan, 0, field, plan.size, spare);
-    filter_modes(plan, field, filter);
-    transform<true>(plan, 0, field, plan.size, spare);
-    with_lanes(lanes, [&](int lanes) __attribute__((always_inline)) {
-      for (Index j = 0; j < count; ++j) emit(j, load(field + j * step), lanes);
-    });
+    transform<false>(s.plan, from, w.scratch, spare);
+    filter_modes(s.plan, w.scratch, filter);
+    transform<true>(s.plan, to, w.scratch, spare);
   }
 
   float transform_scale() const { return 1 / (mode_gain(s.plan) * points); }
@@ -156,62 +143,66 @@ class SpectralWorker {
     return to;
   }
 
-  void convolve(Index sample) const {
-    const Index rank = s.rank, wide = 2 * channels;
+  // kRank is P, or zero for any.
+  template <int kRank>
+  __attribute__((noinline)) void convolve(Index sample) const {
+    const Index rank = kRank ? kRank : s.rank, wide = 2 * channels;
     const float* tasks = scaled_tasks(sample);
     float* both = inputs(w.layer, sample);
-    const bool first = w.layer == 0;
-    const float* h = first ? s.in + sample * points * channels : both;
-    each_vector([&](Index c, int lanes, Index offset) {
+    each_vector([&](Index c, int lanes, Index offset) __attribute__((always_inline)) {
+      if (w.layer == 0) {
+        copy_rows(s.in + sample * points * channels + c, channels, both + c, wide, points, lanes);
+      }
       const float* parts = w.scratch + at.multipliers + offset;
-      float *kept = s.kept ? kept_modes(sample, c) : nullptr, *g = both + channels + c;
+      float* kept = s.kept ? kept_modes(sample, c) : nullptr;
       const auto filter = [&](Complex z, float share) __attribute__((always_inline)) {
-        if (kept) store(kept, z * share), kept += kComplex;
-        Complex m{};
-        for (Index p = 0; p < rank; ++p, parts += kComplex) {
-          const Vector task = load(tasks + p * kLanes);
-          m.re += task * load(parts), m.im += task * load(parts + kLanes);
+        if (kept) __builtin_prefetch(kept + kAhead), store(kept, z * share), kept += kComplex;
+        Complex m = load_complex(parts) * load(tasks);
+        for (Index p = 1; p < rank; ++p) {
+          m = m + load_complex(parts + p * kComplex) * load(tasks + p * kLanes);
         }
+        parts += rank * kComplex;
         return z * m;
       };
-      through_modes(h + c, first ? channels : wide, lanes, first ? both + c : nullptr, filter,
-                    [&](Index j, Vector value, int lanes)
-                        __attribute__((always_inline)) { store(g + j * wide, value, lanes); });
+      through_modes({both + c, wide, lanes}, filter, {both + channels + c, wide, lanes});
     });
   }
 
-  void convolve_backward(Index sample) const {
-    const Index rank = s.rank, pitch = channels;
+  template <int kRank>
+  __attribute__((noinline)) void convolve_backward(Index sample) const {
+    const Index rank = kRank ? kRank : s.rank;
     const float* tasks = scaled_tasks(sample);
     float* sums = w.scratch + at.sums;
     for (Index p = 0; p < rank; ++p) store(sums + p * kLanes, Vector{});
-    each_vector([&](Index c, int lanes, Index offset) {
+    each_vector([&](Index c, int lanes, Index offset) __attribute__((always_inline)) {
       const float *parts = w.scratch + at.multipliers + offset, *kept = kept_modes(sample, c);
       float* of_parts = w.scratch + at.gradients + offset;
-      float* of_h = s.out + sample * points * channels + c;
       const auto filter = [&](Complex z, float) __attribute__((always_inline)) {
         const Complex of_m = z * conjugate(load_complex(kept));
-        kept += kComplex;
+        __builtin_prefetch(kept + kAhead), kept += kComplex;
         Complex m{};
         for (Index p = 0; p < rank; ++p, parts += kComplex, of_parts += kComplex) {
           const Vector task = load(tasks + p * kLanes);
           const Complex part = load_complex(parts);
-          m.re += task * part.re, m.im += task * part.im;
-          store(of_parts, load(of_parts) + task * of_m.re);
-          store(of_parts + kLanes, load(of_parts + kLanes) + task * of_m.im);
+          m = p ? m + part * task : part * task;
+          store(of_parts, load_complex(of_parts) + of_m * task);
           float* sum = sums + p * kLanes;
           store(sum, load(sum) + (part.re * of_m.re + part.im * of_m.im));
         }
         return z * conjugate(m);
       };
-      through_modes(w.field + c, pitch, lanes, nullptr, filter,
-                    [&](Index j, Vector value, int lanes) __attribute__((always_inline)) {
-                      store(of_h + j * pitch, load(of_h + j * pitch, lanes) + value, lanes);
-                    });
+      through_modes({w.field + c, channels, lanes}, filter,
+                    {s.out + sample * points * channels + c, channels, lanes, true});
     });
     float* of_tasks = w.gradients.tasks + (sample * s.layers + w.layer) * rank;
     const float scale = 2 / mode_gain(s.plan) * transform_scale();
     for (Index p = 0; p < rank; ++p) of_tasks[p] = scale * lane_sum(load(sums + p * kLanes));
+  }
+
+  void any_convolution(Index sample) const {
+    if (s.backward)
+      return s.rank == 1 ? convolve_backward<1>(sample) : convolve_backward<0>(sample);
+    s.rank == 1 ? convolve<1>(sample) : convolve<0>(sample);
   }
 
   // Calls body(first point, count) for this member's tiles.
@@ -223,9 +214,10 @@ class SpectralWorker {
     }
   }
 
-  void copy_rows(const float* from, Index from_pitch, float* to, Index pitch, Index rows) const {
-    for (Index c = 0; from != to && c < channels; c += kLanes) {
-      with_lanes(channels - c, [&](int lanes) __attribute__((always_inline)) {
+  static void copy_rows(const float* from, Index from_pitch, float* to, Index pitch, Index rows,
+                        Index columns) {
+    for (Index c = 0; c < columns; c += kLanes) {
+      with_lanes(columns - c, [&](int lanes) __attribute__((always_inline)) {
         for (Index j = 0; j < rows; ++j) {
           store(to + j * pitch + c, load(from + j * from_pitch + c, lanes), lanes);
         }
@@ -233,106 +225,127 @@ class SpectralWorker {
     }
   }
 
-  // Calls body(row, q, tanh(p)) for `lanes` hidden units of each row of a tile.
-  template <class Body>
-  MNO_INLINE void each_gate(const float* sides, const float* shifts, Index rows, int lanes,
-                            Body body) const {
-    constexpr int kTogether = 4;
-    const Index n = hidden;
-    const Vector p_shift = load(shifts, lanes), q_shift = load(shifts + n, lanes);
-    const auto visit = [&](Index first, auto& gates) __attribute__((always_inline)) {
-      constexpr int kCount = sizeof gates / sizeof(Vector);
-      const auto p = [&](int i) { return load(sides + (first + i) * 2 * n, lanes) + p_shift; };
-      MNO_UNROLL for (int i = 0; i < kCount; ++i) gates[i] = p(i);
-      VectorMath::tangents(gates);
-      MNO_UNROLL for (int i = 0; i < kCount; ++i) {
-        body(first + i, load(sides + (first + i) * 2 * n + n, lanes) + q_shift, gates[i]);
-      }
-    };
-    Index row = 0;
-    for (Vector several[kTogether]; row + kTogether <= rows; row += kTogether) visit(row, several);
-    for (Vector one[1]; row < rows; ++row) visit(row, one);
-  }
-
   // What is kept outgrows the caches, so each product fetches as much of it as it writes itself.
+  template <int kColumns>
   static MNO_INLINE void multiply_and_fetch(TileProduct product, const float* ahead) {
     product.ahead = ahead, product.ahead_pitch = product.columns;
-    multiply(product);
+    multiply_fixed<kColumns>(product);
   }
 
-  void block(Index sample) const {
-    const Index c = channels, n = hidden, pitch = round_up(n, kLanes);
-    const bool last = w.layer + 1 == s.layers;
-    const Index next_pitch = last ? c : 2 * c;
-    float* next = last ? s.out + sample * points * c : inputs(w.layer + 1, sample);
-    float* gated = w.scratch + at.gated;
+  // For `lanes` hidden units of `kRows` points, replaces p and q by tanh(p) and q after their
+  // shifts, and writes the product.
+  template <int kRows>
+  static MNO_INLINE void gate(float* sides, const float* shifts, Index n, int lanes, float* gated) {
+    Vector gates[kRows];
+    const Vector p_shift = load(shifts, lanes);
+    MNO_UNROLL for (int j = 0; j < kRows; ++j) gates[j] = load(sides + j * 2 * n, lanes) + p_shift;
+    VectorMath::tangents(gates);
+    const Vector q_shift = load(shifts + n, lanes);
+    MNO_UNROLL for (int j = 0; j < kRows; ++j) {
+      float* p = sides + j * 2 * n;
+      const Vector q = load(p + n, lanes) + q_shift;
+      store(p, gates[j], lanes), store(p + n, q, lanes);
+      store(gated + j * round_up(n, kLanes), gates[j] * q);
+    }
+  }
+
+  // Inlined, its constants would take registers from the products.
+  template <int kH>
+  __attribute__((noinline)) void gate_tile(float* sides, const float* shifts, Index rows,
+                                           float* gated) const {
+    constexpr int kTogether = kRegisters == 16 ? 3 : 6;  // each takes four registers
+    const Index n = kH ? kH : hidden, pitch = round_up(n, kLanes);
+    for (Index i = 0; i < n; i += kLanes) {
+      with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
+        Index j = 0;
+        for (; j + kTogether <= rows; j += kTogether)
+          gate<kTogether>(sides + j * 2 * n + i, shifts + i, n, lanes, gated + j * pitch + i);
+        for (; j < rows; ++j)
+          gate<1>(sides + j * 2 * n + i, shifts + i, n, lanes, gated + j * pitch + i);
+      });
+    }
+  }
+
+  // kC and kH are the channels and hidden units, or zero for any.
+  template <int kC, int kH>
+  __attribute__((noinline)) void block(Index sample) const {
+    const int c = kC ? kC : channels, n = kH ? kH : hidden;
+    const Index pitch = round_up(n, kLanes), up_pitch = round_up(2 * n, kMostLanes);
+    const float *inputs_now = inputs(w.layer, sample), *up = w.up, *down = w.down;
     const float* shifts = s.weights.shifts + (sample * s.layers + w.layer) * 2 * n;
-    each_tile([&](Index first, Index rows) {
-      const float* both = inputs(w.layer, sample) + first * 2 * c;
+    const bool last = w.layer + 1 == s.layers;
+    float* gated = w.scratch + at.gated;
+    each_tile([&](Index first, Index rows) __attribute__((always_inline)) {
+      const float* both = inputs_now + first * 2 * c;
       float* sides = s.kept ? kept_sides(sample) + first * 2 * n : w.scratch + at.sides;
-      multiply_and_fetch({rows, 2 * c, 2 * s.hidden, both, 2 * c, 1, w.up,
-                          round_up(2 * n, kMostLanes), sides, 2 * n},
-                         next + first * next_pitch);
-      for (Index i = 0; i < n; i += kLanes) {
-        with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
-          each_gate(sides + i, shifts + i, rows, lanes,
-                    [&](Index j, Vector q, Vector gate)
-                        __attribute__((always_inline)) { store(gated + j * pitch + i, gate * q); });
-        });
-      }
-      float* h = next + first * next_pitch;
-      copy_rows(both, 2 * c, h, next_pitch, rows);
-      multiply_and_fetch({rows, n, s.channels, gated, pitch, 1, w.down, round_up(c, kMostLanes), h,
-                          next_pitch, Store::kAdd},
-                         sides + rows * 2 * n);
+      float* next = last ? w.scratch + at.result : inputs(w.layer + 1, sample) + first * 2 * c;
+      multiply_and_fetch<2 * kH>({rows, 2 * c, 2 * n, both, 2 * c, 1, up, up_pitch, sides, 2 * n},
+                                 next);
+      gate_tile<kH>(sides, shifts, rows, gated);
+      multiply_and_fetch<kC>({rows, n, c, gated, pitch, 1, down, round_up(c, kMostLanes), next,
+                              2 * c, Store::kPlus, nullptr, 0, both},
+                             sides + rows * 2 * n);
+      if (last) copy_rows(next, 2 * c, s.out + (sample * points + first) * c, c, rows, c);
     });
   }
 
-  void block_backward(Index sample) const {
-    const Index c = channels, n = hidden, pitch = round_up(n, kLanes);
-    const Index call = (sample * s.layers + w.layer) * 2 * n;
-    const float* shifts = s.weights.shifts + call;
+  template <int kC, int kH>
+  __attribute__((noinline)) void block_backward(Index sample) const {
+    const int c = kC ? kC : channels, n = kH ? kH : hidden;
+    const Index pitch = round_up(n, kLanes), up_pitch = round_up(2 * c, kMostLanes);
+    const float *up = w.up, *down = w.down;
     float *gated = w.scratch + at.gated, *of_sides = w.scratch + at.sides;
-    float* of_shifts = w.gradients.shifts + call;
-    each_tile([&](Index first, Index rows) {
+    float* of_shifts = w.gradients.shifts + (sample * s.layers + w.layer) * 2 * n;
+    float* of_up = w.gradients.up + w.layer * 4 * c * n;
+    float* of_down = w.gradients.down + w.layer * c * n;
+    each_tile([&](Index first, Index rows) __attribute__((always_inline)) {
       const float* both = inputs(w.layer, sample) + first * 2 * c;
       const float* sides = kept_sides(sample) + first * 2 * n;
       const Index start = (sample * points + first) * c;
       float* of_h = s.out + start;
-      if (w.layer + 1 == s.layers) copy_rows(s.in + start, c, of_h, c, rows);
+      if (w.layer + 1 == s.layers) copy_rows(s.in + start, c, of_h, c, rows, c);
       // `gated` first holds its own gradient.
-      multiply_and_fetch(
-          {rows, c, s.hidden, of_h, c, 1, w.down, round_up(n, kMostLanes), gated, pitch}, both);
+      multiply_and_fetch<kH>({rows, c, n, of_h, c, 1, down, round_up(n, kMostLanes), gated, pitch},
+                             kept_modes(sample, 0) + first * c);
       for (Index i = 0; i < n; i += kLanes) {
         with_lanes(n - i, [&](int lanes) __attribute__((always_inline)) {
           Vector p_sum{}, q_sum{};
-          each_gate(sides + i, shifts + i, rows, lanes,
-                    [&](Index j, Vector q, Vector gate) __attribute__((always_inline)) {
-                      const Vector of_gated = load(gated + j * pitch + i, lanes);
-                      const Vector of_p = of_gated * q * (1.0f - gate * gate),
-                                   of_q = of_gated * gate;
-                      store(gated + j * pitch + i, gate * q);
-                      store(of_sides + j * 2 * n + i, of_p, lanes),
-                          store(of_sides + j * 2 * n + n + i, of_q, lanes);
-                      p_sum += of_p, q_sum += of_q;
-                    });
+          for (Index j = 0; j < rows; ++j) {
+            const Index p = j * 2 * n + i;
+            const Vector gate = load(sides + p, lanes), q = load(sides + p + n, lanes);
+            const Vector of_gated = load(gated + j * pitch + i, lanes), product = gate * q;
+            const Vector of_p = of_gated * (q - product * gate), of_q = of_gated * gate;
+            store(gated + j * pitch + i, product);
+            store(of_sides + p, of_p, lanes), store(of_sides + p + n, of_q, lanes);
+            p_sum += of_p, q_sum += of_q;
+          }
           store(of_shifts + i, load(of_shifts + i, lanes) + p_sum, lanes);
           store(of_shifts + n + i, load(of_shifts + n + i, lanes) + q_sum, lanes);
         });
       }
-      multiply({c, rows, s.hidden, of_h, 1, c, gated, pitch, w.gradients.down + w.layer * c * n, n,
-                Store::kAdd});
-      multiply_and_fetch({2 * n, rows, 2 * s.channels, of_sides, 1, 2 * n, both, 2 * c,
-                          w.gradients.up + w.layer * 4 * c * n, 2 * c, Store::kAdd},
-                         kept_modes(sample, 0) + first * c);
-      const Index up_pitch = round_up(2 * c, kMostLanes);
-      multiply_and_fetch(
-          {rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up, up_pitch, of_h, c, Store::kAdd},
+      multiply_fixed<kH>({c, rows, n, of_h, 1, c, gated, pitch, of_down, n, Store::kAdd});
+      multiply_and_fetch<kC>(
+          {rows, 2 * n, c, of_sides, 2 * n, 1, up, up_pitch, of_h, c, Store::kAdd}, both);
+      multiply_and_fetch<kC>(
+          {rows, 2 * n, c, of_sides, 2 * n, 1, up + c, up_pitch, w.field + first * c, c},
+          both + rows * c);
+      multiply_and_fetch<2 * kC>(
+          {2 * n, rows, 2 * c, of_sides, 1, 2 * n, both, 2 * c, of_up, 2 * c, Store::kAdd},
           sides + rows * 2 * n);
-      multiply_and_fetch(
-          {rows, 2 * n, s.channels, of_sides, 2 * n, 1, w.up + c, up_pitch, w.field + first * c, c},
-          sides + rows * (2 * n + c));
     });
+  }
+
+  template <int kC, int kH>
+  void block_as(Index sample) const {
+    s.backward ? block_backward<kC, kH>(sample) : block<kC, kH>(sample);
+  }
+
+  // The thinnest layers have code of their own.
+  void any_block(Index sample) const {
+    if (channels == 8 && hidden == 8) return block_as<8, 8>(sample);
+    if (channels == 16 && hidden == 8) return block_as<16, 8>(sample);
+    if (channels == 16 && hidden == 16) return block_as<16, 16>(sample);
+    block_as<0, 0>(sample);
   }
 
   const SpectralStack& s;

@@ -17,6 +17,7 @@ enum class Store {
   kRelu,
   kWherePositive,  // of `gate`
   kTimes,          // `gate`
+  kPlus,           // `gate`
 };
 
 // c (rows, columns) from a (rows, depth) b (depth, columns), plus a bias for each row. The entries
@@ -67,7 +68,8 @@ MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
     a += a_depth, b += b_pitch;
   } while (--left_to_add > 0);
 
-  const int last = lesser(p.columns - column - (kVectors - 1) * kLanes, kLanes);
+  const bool whole = __builtin_constant_p(p.columns % kLanes) && p.columns % kLanes == 0;
+  const int last = whole ? kLanes : lesser(p.columns - column - (kVectors - 1) * kLanes, kLanes);
   float* c = p.c;
   const auto finish = [&](const float* other, auto combine) __attribute__((always_inline)) {
     MNO_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -95,16 +97,13 @@ MNO_INLINE void multiply_block(const TileProduct& p, Index first, int column) {
       return finish(p.gate, [&](Vector s, Vector g) { return g > zero ? s : zero; });
     case Store::kTimes:
       return finish(p.gate, [](Vector s, Vector g) { return s * g; });
+    case Store::kPlus:
+      return finish(p.gate, [](Vector s, Vector g) { return s + g; });
   }
 }
 
 template <int kVectors>
-__attribute__((noinline)) void multiply_columns(const TileProduct& p, int column) {
-  if constexpr (kVectors > 1) {
-    if (p.columns - column <= (kVectors - 1) * kLanes) {
-      return multiply_columns<kVectors - 1>(p, column);
-    }
-  }
+MNO_INLINE void multiply_rows(const TileProduct& p, int column) {
   const Index rows = p.rows;
   Index row = 0;
   // Blocks of under four rows wait on their own sums, so 8 or 9 rows end as 4 + 4 or 5 + 4.
@@ -114,6 +113,16 @@ __attribute__((noinline)) void multiply_columns(const TileProduct& p, int column
   for (; rows - row == 5 || rows - row == 9; row += 5) multiply_block<5, kVectors>(p, row, column);
   for (; rows - row >= 4; row += 4) multiply_block<4, kVectors>(p, row, column);
   for (; row < rows; ++row) multiply_block<1, kVectors>(p, row, column);
+}
+
+template <int kVectors>
+__attribute__((noinline)) void multiply_columns(const TileProduct& p, int column) {
+  if constexpr (kVectors > 1) {
+    if (p.columns - column <= (kVectors - 1) * kLanes) {
+      return multiply_columns<kVectors - 1>(p, column);
+    }
+  }
+  multiply_rows<kVectors>(p, column);
 }
 
 // Three vectors of columns on 16 registers. As two and one, a third would wait on its loads.
@@ -127,6 +136,25 @@ inline void multiply(const TileProduct& p) {
   if (kBlockVectors == 2 && ceil_div(p.columns, kLanes) == 3) return multiply_three_columns(p);
   for (int column = 0; column < p.columns; column += kBlockVectors * kLanes) {
     multiply_columns<kBlockVectors>(p, column);
+  }
+}
+
+// `multiply`, compiled in place for `kColumns` columns, or called if that is zero. A block of a
+// shallow product is so short that its choices and strides matter, and here they are constants.
+template <int kColumns>
+MNO_INLINE void multiply_fixed(const TileProduct& p) {
+  constexpr int kVectors = lesser<int>(ceil_div(kColumns, kLanes), kBlockVectors);
+  if constexpr (kColumns == 0) {
+    multiply(p);
+  } else if constexpr (kVectors == 1) {
+    Index row = 0;
+    for (; p.rows - row >= 8; row += 8) multiply_block<8, 1>(p, row, 0);
+    for (; row < p.rows; ++row) multiply_block<1, 1>(p, row, 0);
+  } else {
+    static_assert(kColumns % (kVectors * kLanes) == 0);
+    for (int column = 0; column < kColumns; column += kVectors * kLanes) {
+      multiply_rows<kVectors>(p, column);
+    }
   }
 }
 

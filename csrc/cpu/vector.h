@@ -128,15 +128,15 @@ struct VectorMath {
     return (series + 0.69314718f) * f + 1.0f;
   }
 
-  // To the exponents of normal floats. NaN passes through.
-  static MNO_INLINE Vector clamp_exponent(Vector v) {
+  // NaN passes through.
+  static MNO_INLINE Vector clamp(Vector v, float low, float high) {
 #if defined(__AVX512F__)
-    return _mm512_maskz_min_ps(0xffff, splat(127), _mm512_maskz_max_ps(0xffff, splat(-126), v));
+    return _mm512_maskz_min_ps(0xffff, splat(high), _mm512_maskz_max_ps(0xffff, splat(low), v));
 #elif defined(__AVX2__)
-    return _mm256_min_ps(splat(127), _mm256_max_ps(splat(-126), v));
+    return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), v));
 #else
-    v = splat(-126) > v ? splat(-126) : v;
-    return splat(127) < v ? splat(127) : v;
+    v = splat(low) > v ? splat(low) : v;
+    return splat(high) < v ? splat(high) : v;
 #endif
   }
 
@@ -145,17 +145,20 @@ struct VectorMath {
     const Vector f = _mm512_reduce_ps(v, _MM_FROUND_TO_NEAREST_INT);
     return _mm512_maskz_scalef_ps(0xffff, exp2_near_zero(f), v - f);
 #else
-    v = clamp_exponent(v);
+    v = clamp(v, -126, 127);
     const Vector shifted = v + kRound;
     return exp2_near_zero(v - (shifted - kRound)) * (Vector)(((Bits)shifted + 127) << 23);
 #endif
   }
 
-  // Replaces several vectors by their hyperbolic tangent, a step of each in turn. One alone is a
-  // chain of some 70 cycles, and a processor looks too little ahead to overlap it with the next.
+  // Replaces several vectors by their hyperbolic tangents, to 4e-7, a step of each in turn: a
+  // processor looks too little ahead to overlap one vector's long chain with the next one's.
   template <int kCount>
   static MNO_INLINE void tangents(Vector (&v)[kCount]) {
-    Vector power[kCount], series[kCount];
+    // The minimax ratio of polynomials in x^2 for tanh(x) / x up to 8, where tanh is 1 - 2e-7.
+    constexpr float kAbove[] = {1.52924464e-08f, 2.1939115e-05f, 0.00357431266f, 0.134467945f, 1};
+    constexpr float kBelow[] = {8.54768871e-07f, 0.000341571751f, 0.0261748023f, 0.467801243f, 1};
+    Vector square[kCount], above[kCount], below[kCount];
     const auto step = [](Vector(&to)[kCount], auto value) __attribute__((always_inline)) {
       MNO_UNROLL for (int i = 0; i < kCount; ++i) {
         to[i] = value(i);
@@ -164,18 +167,15 @@ struct VectorMath {
 #endif
       }
     };
-    step(v, [&](int i) { return clamp_exponent(v[i] * 2.88539008f); });
-    step(power, [&](int i) { return v[i] + (kRound + 127); });
-    step(v, [&](int i) { return v[i] - (power[i] - (kRound + 127)); });
-    step(power, [&](int i) { return (Vector)((Bits)power[i] << 23); });
-    // The minimax polynomial of (2^f - 1) / f on [-1/2, 1/2], to 4e-7.
-    step(series, [&](int i) { return 0.0013333539f * v[i] + 0.0096662458f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.055505002f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.24022351f; });
-    step(series, [&](int i) { return series[i] * v[i] + 0.69314714f; });
-    // exp(2 x) - 1, with no cancellation near zero.
-    step(v, [&](int i) { return series[i] * (v[i] * power[i]) + (power[i] - 1.0f); });
-    step(v, [&](int i) { return v[i] / (v[i] + 2.0f); });
+    step(v, [&](int i) { return clamp(v[i], -8, 8); });
+    step(square, [&](int i) { return v[i] * v[i]; });
+    MNO_UNROLL for (int k = 1; k < 5; ++k) {
+      step(above,
+           [&](int i) { return (k > 1 ? above[i] : splat(kAbove[0])) * square[i] + kAbove[k]; });
+      step(below,
+           [&](int i) { return (k > 1 ? below[i] : splat(kBelow[0])) * square[i] + kBelow[k]; });
+    }
+    step(v, [&](int i) { return v[i] * above[i] / below[i]; });
   }
 
   // The sine and cosine of 2 pi `turns`, from the series at half the angle.

@@ -77,6 +77,28 @@ def test_any_shape(machine, grid, samples, channels, hidden, layers, rank):
 
 
 @on_cpus
+@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize(("channels", "hidden"), [(8, 8), (16, 8), (16, 16), (24, 12)])
+def test_widths_with_code_of_their_own(machine, channels, hidden, rank):
+    check(machine, arguments((9, 14), channels=channels, hidden=hidden, rank=rank))
+
+
+@on_cpus
+@pytest.mark.parametrize("length", [2, 3, 4, 5, 6, 7, 8, 32, 36])
+def test_every_first_pass_reads_whole_vectors_in_place(machine, length):
+    check(machine, arguments((length, 4), channels=17, layers=1))
+
+
+@on_cpus
+def test_the_gate_is_tanh_to_a_few_roundings(machine):
+    p = torch.logspace(-8, 2, 5000) * (-1) ** torch.arange(5000)
+    h, tasks, multipliers, _, up, down = arguments((1,), 5000, channels=1, hidden=1, layers=1)
+    shifts = torch.stack([p, torch.ones_like(p)], -1)[:, None]
+    y = spectral_layers(0 * h, tasks, multipliers, shifts, up, torch.ones_like(down))
+    torch.testing.assert_close(y.flatten().double(), p.double().tanh(), rtol=6e-7, atol=0)
+
+
+@on_cpus
 @pytest.mark.parametrize("grid", [(2048,), (2 * 263,), (7 * 11 * 13,), (64, 60)], ids=str)
 def test_long_axes(machine, grid):
     check(machine, arguments(grid, samples=1, layers=1))
