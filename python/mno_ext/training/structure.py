@@ -33,7 +33,10 @@ SMOOTH_SAMPLES, SMOOTH_POINTS, MAX_TERMS = 16, 1024, 56
 def coordinate_knees(data: Dataset, train: Tensor) -> Tensor:
     """(d,): the knee of each axis of x on which the points span many decades, and otherwise 0."""
     chunks = data.chunks(random_part(train, KNEE_SAMPLES))
-    return choose_knees(torch.cat([random_part(c.columns("x"), KNEE_POINTS) for c in chunks]))
+    knees = choose_knees(torch.cat([random_part(c.columns("x"), KNEE_POINTS) for c in chunks]))
+    if data.schema.domain:  # on a reference shape, an edge at zero is only nearly there
+        knees[data.schema.domain["columns"]] = 0
+    return knees
 
 
 def resolved_harmonics(data: Dataset, train: Tensor) -> list[int]:
