@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         predict_band,
         read_for,
         sensitivity,
+        suggest,
         unsupported,
     )
     from .data import Dataset, load_data, save_data
@@ -65,6 +66,7 @@ __all__ = [
     "save_data",
     "sensitivity",
     "set_support",
+    "suggest",
     "theory",
     "unsupported",
 ]
@@ -79,6 +81,7 @@ _ON_DEMAND = {
         "predict_band",
         "read_for",
         "sensitivity",
+        "suggest",
         "unsupported",
     ),
     "data": ("Dataset", "load_data", "save_data"),

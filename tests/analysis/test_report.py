@@ -13,11 +13,15 @@ import torch
 import mno_ext as mno
 from mno_ext.analysis import compare, write_report
 from mno_ext.analysis.evaluation import headline, percent
-from mno_ext.analysis.report import baselines
 from mno_ext.analysis.report.baselines import fit_baselines
 from mno_ext.data import Split, split_data
 from mno_ext.training import fit_with_history
 from mno_ext.training.scaling import fit_scaling
+
+
+@pytest.fixture(autouse=True)
+def quick_kernel(monkeypatch):
+    monkeypatch.setattr("mno_ext.analysis.report.baselines.KERNEL_SECONDS", 0.5)
 
 
 def grid(*sizes):
@@ -47,7 +51,7 @@ def fitted(data):
 
 def baseline_errors(data, split=None):
     split = split or split_data(data)
-    found, _ = fit_baselines(data, split, fit_scaling(data, split.train))
+    found, _ = fit_baselines(data, [split], fit_scaling(data, split.train))
     return [baseline.evaluation.relative_l2["mean"] for baseline in found]
 
 
@@ -71,10 +75,10 @@ def test_every_layout_gets_a_page_with_pictures_and_a_strong_baseline(layout, tm
     assert all(b.evaluation.samples.equal(history.split.validation) for b in comparison.baselines)
 
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert "A baseline beats the model: kernel ridge" in page and "verdict lost" in page
+    assert "A baseline beats the model: the kernel model" in page and "verdict lost" in page
     assert "&lt;b&gt;&amp;" in page and "<b>" not in page
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) == 3 + (data.points > 1) and all(
+    assert len(sources) == 3 + (data.points > 1) + (None not in (data.alpha, data.u)) and all(
         s.startswith("data:image/png;base64,") for s in sources
     )
     for source in sources:
@@ -111,8 +115,9 @@ def test_held_out_targets_do_not_reach_the_baselines():
     assert baseline_errors(data, split)[2] == pytest.approx(2, abs=0.01)
 
 
-def test_samples_fill_in_each_others_gaps():
+def test_samples_fill_in_each_others_gaps(monkeypatch):
     """Ten points cannot show one sample's waves, but all samples together do."""
+    monkeypatch.undo()
     rng = np.random.default_rng(0)
     u, x = rng.normal(size=(200, 2)), rng.random((200, 10, 1))
     y = u[:, :1] * np.sin(25 * x[..., 0]) + u[:, 1:] * np.cos(19 * x[..., 0])
@@ -137,13 +142,15 @@ def test_data_on_disk_gives_the_same_comparison(tmp_path):
 
 
 def test_the_verdict_names_a_subsample_and_lost_channels(monkeypatch):
-    monkeypatch.setattr(baselines, "KERNEL_SAMPLES", 50)
+    monkeypatch.setattr("mno_ext.training.kernel.effort.affordable_runs", lambda *_: 50)
     data = smooth(grid(10), channels=[1, 1, 0])
     model, history = fitted(data)
     found = compare(model, data, history.split)
     assert found.verdict.endswith("at least as well: y[0], y[1].")  # nothing to win on a constant
 
     kernel = found.baselines[2].evaluation
+    kernel = replace(kernel, errors=torch.full_like(kernel.errors, kernel.errors.mean()))
+    found.baselines[2] = replace(found.baselines[2], evaluation=kernel)
     shares = torch.tensor([0.5, 2, 1])
     better = replace(
         kernel, errors=kernel.errors / 2, channel_errors=kernel.channel_errors * shares
@@ -169,15 +176,51 @@ def test_a_lead_that_is_tiny_or_rests_on_one_task_is_no_win():
 def test_two_samples_are_enough():
     data = mno.Dataset(alpha=[0.0, 1.0], x=grid(9), y=[[1.0] * 9, [1.0] * 8 + [2.0]])
     model, history = fitted(data)
-    assert "too little data to tune" in compare(model, data, history.split).baselines[2].settings
+    assert all(
+        b.evaluation.rmse == pytest.approx(1 / 3)
+        for b in compare(model, data, history.split).baselines
+    )
 
 
 @pytest.mark.skipif("MNO_EXT_TEST_DATA" not in os.environ, reason="needs MNO_EXT_TEST_DATA")
 @pytest.mark.parametrize(("name", "limit"), [("burgers", 0.0018), ("darcy", 0.145)])
-def test_kernel_ridge_on_public_data(name, limit):
+def test_the_kernel_on_public_data(name, limit, monkeypatch):
+    monkeypatch.undo()
     folder = Path(os.environ["MNO_EXT_TEST_DATA"]) / "neuraloperator"
     parts = [torch.load(folder / f"{name}_{p}_16.pt", weights_only=True) for p in ("train", "test")]
     u, y = (torch.cat([part[key].flatten(1).float() for part in parts]) for key in "xy")
     train, test = torch.arange(len(y)).split([len(part["y"]) for part in parts])
     data = mno.Dataset(u=u, x=grid(y.shape[1] // 16, 16), y=y)
     assert baseline_errors(data, Split(train, test, "inputs", "the test file"))[2] <= limit
+
+
+def noisy_runs():
+    """Every run has noise of its own, which a model can only know by having learned that run."""
+    rng = np.random.default_rng(0)
+    alpha, x = rng.random((30, 3)), grid(10)
+    y = 2 + alpha[:, :1] * x.T + 0.1 * rng.normal(size=(30, 10))
+    return mno.Dataset(alpha=alpha, x=x, y=y, schema=mno.Schema(alpha=["$a^", "<b>", "c"]))
+
+
+@pytest.mark.parametrize("kind", ["kernel", "average", "networks"])
+def test_a_model_that_has_learned_every_run_is_scored_out_of_fold(kind, tmp_path):
+    data = noisy_runs()
+    model, history = fit_with_history(data, "kernel", steps=20, progress=False)
+    if kind != "kernel":
+        network = fitted(data)[0]
+        model = mno.Mean([model if kind == "average" else network, network])
+    comparison = write_report(model, data, history, tmp_path / "page.html")
+    known, samples = history.out_of_fold, comparison.model.samples
+    errors = (known.y[..., 0] - data.y).norm(dim=1) / data.y.norm(dim=1)
+    assert samples.sort().values.equal(torch.arange(30))
+    assert comparison.model.errors == pytest.approx(errors[samples])
+    assert len(comparison.baselines) == 2 + (kind == "networks")
+    for baseline in comparison.baselines:
+        assert baseline.evaluation.samples.equal(samples) and baseline.evaluation.rmse > 0.09
+
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "out of fold" in page and known.description in page and "Sobol indices" in page
+    assert f"Worst case: relative error {percent(float(errors.max()))}" in page
+    if kind != "networks":
+        with pytest.raises(ValueError, match="was trained on this split's validation samples"):
+            compare(model, data, split_data(data))

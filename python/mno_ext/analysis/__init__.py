@@ -2,6 +2,7 @@
 
 from mno_ext.analysis.cautions import PredictionWarning
 from mno_ext.analysis.design.sobol import Sensitivity, sensitivity
+from mno_ext.analysis.design.suggestion import Suggestion, suggest
 from mno_ext.analysis.evaluation import Evaluation, evaluate
 from mno_ext.analysis.exporting import export
 from mno_ext.analysis.inversion.posterior import Inversion, InversionWarning, invert
@@ -20,6 +21,7 @@ __all__ = [
     "PredictionWarning",
     "Sensitivity",
     "Study",
+    "Suggestion",
     "compare",
     "evaluate",
     "export",
@@ -29,6 +31,7 @@ __all__ = [
     "read_for",
     "sensitivity",
     "study",
+    "suggest",
     "unsupported",
     "write_report",
 ]

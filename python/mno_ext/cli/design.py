@@ -5,10 +5,18 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from mno_ext.analysis.design import sobol
+from mno_ext.analysis.design import sobol, suggestion
 from mno_ext.cli.loading import load_model
-from mno_ext.cli.options import add_command, add_model, add_seed, assignment, checked, count
-from mno_ext.cli.outputs import printable
+from mno_ext.cli.options import (
+    add_command,
+    add_model,
+    add_output,
+    add_seed,
+    assignment,
+    checked,
+    count,
+)
+from mno_ext.cli.outputs import prepare_outputs, printable
 
 
 def add_commands(subparsers: Any) -> None:
@@ -17,6 +25,15 @@ def add_commands(subparsers: Any) -> None:
     what = f"for each factor; more give narrower intervals; default: {sobol.SAMPLES}"
     sub.add_argument("--samples", metavar="N", type=count, default=sobol.SAMPLES, help=what)
     sub.add_argument("--json", action="store_true", help="print JSON")
+
+    sub = add_command(subparsers, suggest)
+    _add_space(sub, "the runs to choose from; by default any within the training ranges")
+    default = suggestion.COUNT
+    sub.add_argument(
+        "--count", metavar="N", type=count, default=default, help=f"default: {default}"
+    )
+    kind = checked(Path, "a .csv file", lambda path: path.suffix.lower() == ".csv")
+    add_output(sub, "FILE", "a .csv file with a row for each run", kind)
 
 
 def _add_space(sub: ArgumentParser, data: str) -> None:
@@ -53,6 +70,16 @@ def sensitivity(arguments: Namespace) -> None:
         print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
     else:
         print(printable(_table(found)))
+
+
+def suggest(arguments: Namespace) -> None:
+    """Write the runs that would improve the model most, as a table of their inputs."""
+    model, data = load_model(arguments), arguments.data or None
+    prepare_outputs(arguments.out, overwrite=arguments.overwrite)
+    found = suggestion.suggest(model, arguments.count, candidates=data, **_space(arguments))
+    found.save(arguments.out, arguments.overwrite)
+    wrote = f"Wrote {arguments.out}: {arguments.count} runs, the most useful first."
+    print(printable("\n".join([wrote, *found.notes])))
 
 
 def _table(found: sobol.Sensitivity) -> str:

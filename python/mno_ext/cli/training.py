@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mno_ext import analysis, save
 from mno_ext._files import locked
 from mno_ext.analysis.bands import describe_bands
-from mno_ext.analysis.report.comparison import validate
+from mno_ext.analysis.report.comparison import scored_on, validate
 from mno_ext.cli.loading import load_model, read_data
 from mno_ext.cli.options import (
     add_bad_runs,
@@ -153,7 +153,7 @@ def _run(
     name = arguments.data[0].name + " and others" * (len(arguments.data) > 1)
     report = None if arguments.no_report else report_run(model, data, history, folder, name)
     evaluation = validate(model, data, history.split) if report is None else report.model
-    print(f"\nOn {history.split.description}:\n{error_table(evaluation)}")
+    print(f"\nOn {scored_on(history.split)}:\n{error_table(evaluation)}")
     if model.bands is not None:
         print(printable(describe_bands(model)))
     if report is not None:

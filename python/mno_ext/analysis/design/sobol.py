@@ -23,7 +23,7 @@ SAMPLES, FEWEST_SAMPLES, CONFIDENCE = 16_384, 128, 0.95
 # intervals. A bootstrap would take the points for random, and overstate it several times.
 REPEATS = 8
 # One sequence has at most so many samples, points and outputs in all: 32 MB, which SciPy copies.
-_LONGEST, _POINTS, _VALUES = 2048, 256, 1 << 22
+_LONGEST, POINTS, _VALUES = 2048, 256, 1 << 22
 _ROUNDING = 1e-12  # a channel that varies by this share of its size is constant
 _MOST_UNSUPPORTED = 0.05
 
@@ -96,14 +96,14 @@ def indices(space: Space, samples: int, seed: int = 0) -> Sensitivity:
     channels = runs.model.schema.columns("y")
     each = (count + 2) * len(channels)
     length = 1 << int(math.log2(max(8, min(_LONGEST, samples // REPEATS, _VALUES // each))))
-    points = max(1, min(_POINTS, _VALUES // (each * length)))
+    points = max(1, min(POINTS, _VALUES // (each * length)))
     sums, unsupported = [], []
     for _ in range(samples // length):
         # Each sequence has its own random points, so the intervals cover that choice too.
         x = runs.points[np.sort(random.permutation(len(runs.points))[:points])]
         a, b = np.hsplit(stats.qmc.Sobol(2 * count, seed=random).random(length), 2)
         mixed = [np.where(np.arange(count) == factor, b, a) for factor in range(count)]
-        sums.append(_variances(_outputs(space, np.vstack([a, b, *mixed]), x), length))
+        sums.append(_variances(outputs(space, np.vstack([a, b, *mixed]), x), length))
         unsupported.append(runs.unsupported(space.rows(a[:32])).mean())
 
     parts, whole = (np.stack(each) for each in zip(*sums, strict=True))  # (R, 2, C, F), (R, C, 1)
@@ -121,7 +121,7 @@ def indices(space: Space, samples: int, seed: int = 0) -> Sensitivity:
     )
 
 
-def _outputs(space: Space, unit: np.ndarray, x: Tensor) -> np.ndarray:
+def outputs(space: Space, unit: np.ndarray, x: Tensor) -> np.ndarray:
     """(n, J, C)"""
     runs, step, pieces = space.runs, max(1, CHUNK_VALUES // len(space.base)), []
     for start in range(0, len(unit), step):
@@ -133,14 +133,14 @@ def _outputs(space: Space, unit: np.ndarray, x: Tensor) -> np.ndarray:
 def _variances(y: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     """The first-order and total variances (2, C, F) and the whole (C, 1), summed over points."""
     _, points, channels = y.shape
-    outputs = y.reshape(-1, length, points * channels).transpose(0, 2, 1)
-    variance = outputs[:2].var((0, 2))
-    variance *= variance > (_ROUNDING * outputs[0, :, 0]) ** 2
+    split = y.reshape(-1, length, points * channels).transpose(0, 2, 1)
+    variance = split[:2].var((0, 2))
+    variance *= variance > (_ROUNDING * split[0, :, 0]) ** 2
     if len(variance) == 1:  # SciPy fails on one output with one factor
-        outputs = outputs.repeat(2, 1)
-    given = {"f_A": outputs[0], "f_B": outputs[1], "f_AB": outputs[2:]}
+        split = split.repeat(2, 1)
+    given = {"f_A": split[0], "f_B": split[1], "f_AB": split[2:]}
     found = stats.sobol_indices(func=given, n=length)
-    shares = np.reshape([found.first_order, found.total_order], (2, outputs.shape[1], -1))
+    shares = np.reshape([found.first_order, found.total_order], (2, split.shape[1], -1))
     parts = (shares[:, : len(variance)] * variance[:, None]).reshape(2, points, channels, -1)
     return parts.sum(1), variance.reshape(points, channels, 1).sum(0)
 

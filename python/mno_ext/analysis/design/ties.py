@@ -32,7 +32,9 @@ def tied_groups(rows: np.ndarray, parts: Sequence[Part]) -> list[list[Part]]:
         chances[np.ix_(chosen, chosen)] = found
     pairs = max(1, len(parts) * (len(parts) - 1) // 2)
     count, groups = connected_components(chances < RISK / (1.5 * pairs), directed=False)
-    return [[parts[at] for at in np.flatnonzero(groups == group)] for group in range(count)]
+    return [
+        [parts[at] for at in np.flatnonzero(groups == group).tolist()] for group in range(count)
+    ]
 
 
 def _in_pairs(rows: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
@@ -49,7 +51,7 @@ def _in_pairs(rows: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
         apart = squareform(pdist(values / (abs(values).max() or 1)))
         sums = apart.sum(0) / (n - 2)
         out[:] = squareform(apart - sums - sums[:, None] + sums.sum() / (n - 1), checks=False)
-        out /= max(np.linalg.norm(out), 1e-9)
+        out /= max(float(np.linalg.norm(out)), 1e-9)
     return stats.chi2.sf(n * centred @ centred.T + 1, 1)
 
 

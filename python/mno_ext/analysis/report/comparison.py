@@ -8,10 +8,11 @@ from torch import Tensor
 from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
 from mno_ext.analysis.prediction import predict_chunks
-from mno_ext.analysis.report.baselines import Baseline, fit_baselines, has_fields
-from mno_ext.data import Dataset, Split
+from mno_ext.analysis.report.baselines import Baseline, Predictions, fit_baselines, has_fields
+from mno_ext.data import Dataset, Samples, Split
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
+from mno_ext.models.mean import kernels_in
 from mno_ext.models.morphed import unwrapped
 
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
@@ -27,7 +28,7 @@ class Comparison:
     """Errors of the model and of each baseline on the same held-out samples."""
 
     model: Evaluation
-    baselines: list[Baseline]  # the mean, the nearest neighbour and kernel ridge
+    baselines: list[Baseline]  # the mean, the nearest neighbour and, for a network, the kernel
     notes: list[str]
     groups: Tensor  # (S,), equal for samples whose errors move together: their task, or input
 
@@ -60,13 +61,13 @@ class Comparison:
         ours, theirs = _shown(self.model), _shown(best.evaluation)
         if self.winner():
             verb = "beats" if headline(best.evaluation) < headline(self.model) else "equals"
-            text = f"A baseline {verb} the model: {best.name.lower()} has {theirs} {measure}, "
+            text = f"A baseline {verb} the model: {_called(best)} has {theirs} {measure}, "
             text += f"the model {ours}."
         else:
-            text = "The model beats all three baselines"
+            text = f"The model beats {'all three' if self.baselines[2:] else 'both'} baselines"
             text = text if self.model_wins else "The model is not clearly better than the baselines"
             text += f": it has {ours} {measure}, "
-            text += f"and the best of them, {best.name.lower()}, has {theirs}"
+            text += f"and the best of them, {_called(best)}, has {theirs}"
             text += f" (fitted on {best.fitted})." if best.subsampled else "."
         return text + self._channel_verdict()
 
@@ -84,7 +85,7 @@ class Comparison:
             worst = max(defined, key=lambda channel: headline(self.model, channel))
             best = self._best(worst)
             text += f" On its worst channel, {names[worst]}, the model has "
-            text += f"{_shown(self.model, worst)} and {best.name.lower()} "
+            text += f"{_shown(self.model, worst)} and {_called(best)} "
             text += f"{_shown(best.evaluation, worst)}."
         if lost := [names[c] for c in channels if self.winner(c)]:
             text += f" Channels on which a baseline does at least as well: {', '.join(lost)}."
@@ -94,43 +95,80 @@ class Comparison:
         return min(self.baselines, key=lambda baseline: headline(baseline.evaluation, channel))
 
 
+def _called(baseline: Baseline) -> str:
+    return f"the {baseline.name.lower()}"
+
+
 def _shown(evaluation: Evaluation, channel: int | None = None) -> str:
     error = headline(evaluation, channel)
     return f"{error:.3g}" if evaluation.errors.isnan().all() else percent(error)
 
 
-def scored_samples(data: Dataset, split: Split) -> Tensor:
-    """The validation samples, or an evenly spread part of them if they are many or large."""
-    held = split.validation
+def scored_splits(data: Dataset, split: Split) -> list[Split]:
+    """The split or all its folds, with an evenly spread part of their validation if it is large."""
+    splits = [split] if split.out_of_fold is None else split.out_of_fold.folds
+    if max(split.train.max(), split.validation.max()) >= len(data):
+        raise ValueError(f"the split is of other data: this has only {len(data)} samples")
     values = _SHARED_VALUES if data.shared_points else _OWN_VALUES
     limit = MAX_SAMPLES if data.shared_points and data.mask is None else MAX_SAMPLES // 4
-    if not has_fields(data, held):
+    if not has_fields(data, split.validation):
         limit = MAX_SAMPLES // min(data.points, 4)
     affordable = max(_FEWEST_SAMPLES, values // (data.points * (data.channels or 1)))
-    count = min(len(held), limit, affordable)
-    return held[torch.arange(count) * len(held) // count]
+
+    def thinned(held: Tensor) -> Tensor:
+        count = min(len(held), max(1, min(limit, affordable) // len(splits)))
+        return held[torch.arange(count) * len(held) // count]
+
+    return [replace(each, validation=thinned(each.validation)) for each in splits]
+
+
+def held_out_predictions(
+    model: Surrogate, data: Dataset, split: Split, samples: Tensor, cautions: Cautions
+) -> Predictions:
+    """What the model gives for these samples, or gave before it was trained on them too."""
+    if (known := split.out_of_fold) is None:
+        yield from ((each.chunk, each.y) for each in predict_chunks(model, data, samples, cautions))
+        return
+    for some in samples.split(16):
+        cautions.samples += len(some)
+        yield data.take(some), known.y[known.rows(some)]
+
+
+def scored_on(split: Split) -> str:
+    """What `validate` scores, in words."""
+    return (split.out_of_fold or split).description
 
 
 def validate(model: Surrogate, data: Dataset, split: Split) -> Evaluation:
-    """The errors on `scored_samples`. It does not warn: they may well lie beyond the others."""
+    """The errors on held-out samples. It does not warn: they may well lie beyond the others."""
     if data.y is None:
         raise ValueError("array y is missing; a comparison needs it")
-    data = align(model, data)
-    if max(split.train.max(), split.validation.max()) >= len(data):
-        raise ValueError(f"the split is of other data: this has only {len(data)} samples")
-    samples, cautions = scored_samples(data, split), Cautions()
-    chunks = predict_chunks(model, data, samples, cautions)
-    evaluation = score(samples, ((each.chunk, each.y) for each in chunks), cautions)
+    (model, data), cautions = unwrapped(model, align(model, data)), Cautions()
+    samples = torch.cat([each.validation for each in scored_splits(data, split)])
+    if split.out_of_fold is None and _has_learned(model, data.take(samples[:16])):
+        raise ValueError(
+            "the model was trained on this split's validation samples; pass its own history.split, "
+            "which holds predictions from before that, or evaluate it on other data"
+        )
+    evaluation = score(
+        samples, held_out_predictions(model, data, split, samples, cautions), cautions
+    )
     return replace(evaluation, schema=data.schema)
+
+
+def _has_learned(model: Surrogate, some: Samples) -> bool:
+    rows = torch.cat([each.double() for each in (some.alpha, some.u) if each is not None], 1)
+    return any((k.runs.cpu() == row).all(1).any() for k in kernels_in(model) for row in rows)
 
 
 def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
     """Score a fitted model and the baselines on `split`, which is its `History.split`."""
     if model.scaling is None:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")
-    evaluation, data = validate(model, data, split), unwrapped(model, align(model, data))[1]
-    baselines, notes = fit_baselines(
-        data, replace(split, validation=evaluation.samples), model.scaling
-    )
+    model, data = unwrapped(model, align(model, data))
+    evaluation = validate(model, data, split)
+    splits, kernel = scored_splits(data, split), not kernels_in(model)
+    baselines, notes = fit_baselines(data, splits, model.scaling, kernel)
+    notes += ["The model is or includes the kernel model, so that is no baseline."] * (not kernel)
     ids = data.input_ids() if split.held_out == "inputs" else data.task_ids()
     return Comparison(evaluation, baselines, notes, ids[evaluation.samples])

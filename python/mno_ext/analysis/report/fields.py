@@ -20,7 +20,6 @@ FIT_POINTS, TERMS = 512, 256
 _TUNING_SAMPLES, _MEAN_POINTS = 12, 1 << 14
 _ROUNDING = 1e-6  # of float32 sums, relative to the trace, which bounds the largest eigenvalue
 _BASIS_POINTS = 1 << 12  # points at a time, so that the basis stays in cache
-_INTERPOLATION_FLOPS = 2e10  # for all the samples of a kernel fit: about a second
 
 
 class Series:
@@ -35,11 +34,6 @@ class Series:
         self.order = torch.rand(data.points, generator=torch.Generator().manual_seed(0))
         self.roughness = 1 + self.degrees.float().norm(dim=1)
         self.penalty = 1e-3 * self.roughness**2
-
-    @property
-    def affordable_samples(self) -> int:
-        terms = len(self.degrees)
-        return max(256, int(_INTERPOLATION_FLOPS / (terms**2 * (self.points + terms))))
 
     def basis(self, x: Tensor) -> Tensor:
         """(..., J, d) -> (..., M, J), in float32."""
@@ -125,11 +119,9 @@ class Fields:
             self.series = Series(data, scaling, typical_points(data, train))
             self.series.tune(*self.observed(data.take(train[:_TUNING_SAMPLES]), self.series.points))
             self.note = (
-                "Samples differ in their points, so the baselines interpolate with "
-                f"{len(self.series.degrees)} polynomials, from up to {self.series.points} points "
-                "of a sample. That limits them on sharp fields. Kernel ridge was fitted both to "
-                "samples interpolated one by one and to all points together; the held-out samples "
-                "chose between the two, and the ridge of the second."
+                "Samples differ in their points, so the mean and the nearest neighbour interpolate "
+                f"with {len(self.series.degrees)} polynomials, from up to {self.series.points} "
+                "points of a sample. That limits them on sharp fields."
             )
 
     def _fit_mean(self, train: Tensor, scaling: Scaling) -> bool:
@@ -157,11 +149,6 @@ class Fields:
         """`Series.observed` for the chunk's deviations."""
         assert self.series is not None
         return self.series.observed(chunk, self._deviations(chunk), points)
-
-    def from_series(self, coefficients: Tensor) -> Tensor:
-        """Deviations as series (B, M, C) -> (B, F) vectors."""
-        assert self.series is not None
-        return self.series.evaluate(coefficients, self.data.x).flatten(1)
 
     def encode(self, samples: Tensor) -> Tensor:
         """(S,) sample numbers -> (S, F) vectors."""
@@ -206,9 +193,6 @@ class ScatteredFields(Fields):
         standardized = (self._outputs(chunk) - self.shift) / self.scale
         basis, values = self.series.observed(chunk, standardized, points)
         return basis, values - (self.mean.T @ basis).mT
-
-    def from_series(self, coefficients: Tensor) -> Tensor:
-        return coefficients.flatten(1)
 
     def _encode(self, chunk: Samples) -> Tensor:
         return self.series.fit(*self.observed(chunk, self.series.points))

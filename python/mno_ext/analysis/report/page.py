@@ -14,9 +14,8 @@ from torch import Tensor
 from mno_ext._files import atomic_write
 from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, percent
-from mno_ext.analysis.prediction import predict_chunks
-from mno_ext.analysis.report.comparison import Comparison, compare
-from mno_ext.data import Dataset
+from mno_ext.analysis.report.comparison import Comparison, compare, held_out_predictions, scored_on
+from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import align
 from mno_ext.schema import ROLES, title
@@ -42,9 +41,11 @@ def write_report(
     import jinja2  # these two load slowly, and only a report needs them
 
     from mno_ext.analysis.report import plots
+    from mno_ext.analysis.report.influence import influence
 
+    split, known = history.split, history.out_of_fold
     with atomic_write(path, overwrite=overwrite) as temporary:
-        comparison, data = compare(model, data, history.split), align(model, data)
+        comparison, data = compare(model, data, split), align(model, data)
         evaluation = comparison.model
         relative = evaluation.relative_l2["mean"] is not None
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -57,10 +58,13 @@ def write_report(
             comparison=comparison,
             methods=_methods(comparison, history),
             quantities=_quantities(data),
-            losses=plots.loss_figure(history),
+            scored_on=scored_on(split),
+            held_out=len(split.validation if known is None else known.samples),
+            influence=influence(model),
+            losses=plots.loss_figure(history) if history.records[-1].step else None,
             tasks=_tasks(data, evaluation) if relative else None,
-            cases=_cases(model, data, evaluation) if data.points > 1 else [],
-            parity=None if data.points > 1 else _parity(model, data, evaluation),
+            cases=_cases(model, data, split, evaluation) if data.points > 1 else [],
+            parity=None if data.points > 1 else _parity(model, data, split, evaluation),
             worst=_place(data, int(evaluation.samples[evaluation.errors.nan_to_num().argmax()])),
             pictured_channels=PICTURED_CHANNELS,
         )
@@ -75,7 +79,10 @@ def _png(figure: "Figure") -> str:
 
 
 def _methods(comparison: Comparison, history: "History") -> list[dict[str, Any]]:
-    rows = [("Model", comparison.model, f"all {len(history.split.train):,} samples")]
+    fitted = f"all {len(history.split.train):,} samples"
+    rows = [
+        ("Model", comparison.model, "other samples; see below" if history.out_of_fold else fitted)
+    ]
     rows += [
         (b.name, b.evaluation, f"{b.fitted}; {b.settings}".rstrip("; "))
         for b in reversed(comparison.baselines)
@@ -116,7 +123,9 @@ def _tasks(data: Dataset, evaluation: Evaluation) -> dict[str, Any]:
     return {"figure": figure, "worst": worst}
 
 
-def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict[str, Any]]:
+def _cases(
+    model: Surrogate, data: Dataset, split: Split, evaluation: Evaluation
+) -> list[dict[str, Any]]:
     from mno_ext.analysis.report import meshes, plots
 
     ranking = evaluation.errors.argsort(stable=True)  # undefined errors come last
@@ -126,7 +135,7 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
     cases = []
     for name, row in (("Typical", ranking[(count - 1) // 2]), ("Worst", ranking[count - 1])):
         sample = evaluation.samples[row]
-        ((_, chunk, predicted, _),) = predict_chunks(model, data, sample[None], Cautions())
+        ((chunk, predicted),) = held_out_predictions(model, data, split, sample[None], Cautions())
         assert chunk.y is not None
         counted = slice(None) if chunk.mask is None else chunk.mask[0]
         truth, predicted = chunk.y.reshape(predicted.shape)[0, counted], predicted[0, counted]
@@ -149,13 +158,13 @@ def _cases(model: Surrogate, data: Dataset, evaluation: Evaluation) -> list[dict
     return cases
 
 
-def _parity(model: Surrogate, data: Dataset, evaluation: Evaluation) -> "Figure":
+def _parity(model: Surrogate, data: Dataset, split: Split, evaluation: Evaluation) -> "Figure":
     """Every sample's prediction against its truth, where a sample is one point."""
     from mno_ext.analysis.report import plots
 
-    chunks = list(predict_chunks(model, data, evaluation.samples, Cautions()))
-    predicted = torch.cat([values for _, _, values, _ in chunks])[:, 0]
-    truth = torch.cat([chunk.columns("y") for _, chunk, _, _ in chunks])
+    chunks = list(held_out_predictions(model, data, split, evaluation.samples, Cautions()))
+    predicted = torch.cat([values for _, values in chunks])[:, 0]
+    truth = torch.cat([chunk.columns("y") for chunk, _ in chunks])
     titles = data.schema.titles("y")[:PICTURED_CHANNELS]
     fields = {name: (truth[:, c], predicted[:, c]) for c, name in enumerate(titles)}
     return plots.field_figure(torch.zeros(len(truth), data.x_dim), fields, data.schema)
