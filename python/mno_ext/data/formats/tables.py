@@ -31,6 +31,7 @@ from mno_ext.data.formats.dialect import (
 )
 from mno_ext.data.formats.footers import check_last_line, summary_lines
 from mno_ext.data.formats.plain_tables import read_plain
+from mno_ext.data.formats.spreadsheet import from_text
 
 _NUMBERED = re.compile(r"(.*?)((?:(?<![^\W_])-)?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?)([^\d]*)")
 
@@ -71,7 +72,7 @@ def _named(
             yield path.stem, joined(path.stem, columns)
             return
         names = [f"column{number}" for number in range(len(columns))]
-    runs = defaultdict(list)
+    names, runs = [*map(from_text, names)], defaultdict(list)
     for name, column in zip(names, columns, strict=True):
         if column.dims == (ROWS,) and (match := _NUMBERED.fullmatch(name)):
             runs[f"{match[1]}*{match[3]}"].append((float(match[2].replace(",", ".")), name, column))
@@ -250,4 +251,4 @@ def _column(cells: Any, decimal: str, stated: bool) -> Array:
     problem = f"holds text, such as {text[line][:40]!r} in line {line}"
     if (plain | grouped).all():
         problem += f"; if {separator!r} marks thousands, pass --decimal {decimal}"
-    return replace(in_memory(text.to_numpy(str), (ROWS,)), problem=problem)
+    return replace(in_memory(text.map(from_text).to_numpy(str), (ROWS,)), problem=problem)
