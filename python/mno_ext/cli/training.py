@@ -214,7 +214,8 @@ def save_run(model: Surrogate, history: History, folder: Path, overwrite: bool) 
     if overwrite:  # a page about the replaced model would mislead
         (folder / REPORT_FILE).unlink(missing_ok=True)
     last = history.records[-1]
-    print(f"Trained {last.step} steps in {last.seconds:.1f} s; step {history.best.step} was best.")
+    steps = f"Trained {last.step} steps in {last.seconds:.1f} s; step {history.best.step} was best."
+    print(steps if last.step else f"Fitted in {last.seconds:.1f} s.")
     print(f"Wrote {folder / MODEL_FILE} and {folder / HISTORY_FILE}")
 
 

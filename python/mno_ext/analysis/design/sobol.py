@@ -97,10 +97,10 @@ def indices(space: Space, samples: int, seed: int = 0) -> Sensitivity:
     each = (count + 2) * len(channels)
     length = 1 << int(math.log2(max(8, min(_LONGEST, samples // REPEATS, _VALUES // each))))
     points = max(1, min(POINTS, _VALUES // (each * length)))
-    sums, unsupported = [], []
-    for _ in range(samples // length):
+    sums, unsupported, order = [], [], random.permutation(len(runs.points))
+    for number in range(samples // length):
         # Each sequence has its own random points, so the intervals cover that choice too.
-        x = runs.points[np.sort(random.permutation(len(runs.points))[:points])]
+        x = runs.points[np.sort(np.roll(order, -number * points)[:points])]
         a, b = np.hsplit(stats.qmc.Sobol(2 * count, seed=random).random(length), 2)
         mixed = [np.where(np.arange(count) == factor, b, a) for factor in range(count)]
         sums.append(_variances(outputs(space, np.vstack([a, b, *mixed]), x), length))

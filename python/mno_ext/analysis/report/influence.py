@@ -38,11 +38,13 @@ def influence(model: Surrogate) -> dict[str, Any] | None:
 
 
 def _seconds_per_sample(space: Space) -> float:
-    unit, x = np.full((16, len(space.factors)), 0.5), space.runs.points[: sobol.POINTS]
-    sobol.outputs(space, unit[:1], x)
-    start = time.perf_counter()
-    sobol.outputs(space, unit, x)
-    return (time.perf_counter() - start) / len(unit) * (len(space.factors) + 2)
+    x, count = space.runs.points[: sobol.POINTS], len(space.factors)
+    for rows in (1, 16, 256):  # a small call is mostly overhead, but a slow model affords no more
+        start = time.perf_counter()
+        sobol.outputs(space, np.full((rows, count), 0.5), x)
+        if (seconds := time.perf_counter() - start) > SECONDS / 20 and rows > 1:
+            break
+    return seconds / rows * (count + 2)
 
 
 def _figure(found: sobol.Sensitivity, channels: np.ndarray) -> Figure:
