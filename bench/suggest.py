@@ -9,12 +9,14 @@ import argparse
 import warnings
 
 import numpy as np
+import torch
 from few_runs import GROUPS, error
 from few_runs_sets import STUDIES, TEST_RUNS
 from scipy.stats import qmc
 from timing import print_row
 
 import mno_ext as mno
+from mno_ext.training.kernel.building import fit_kernel
 
 START, COUNT, ROUNDS = 20, 8, 4
 RIVAL_SIZES = (36, START + COUNT * ROUNDS, 76)
@@ -40,7 +42,11 @@ def errors(study, seed: int, seconds: float) -> list[float]:
         return engine.random(runs)
 
     def fitted(unit: np.ndarray) -> mno.Surrogate:
-        return mno.fit(study.at(unit, seed)[0], "kernel", seconds=seconds, progress=False)
+        """The kernel model without the cross-validation, which would only estimate its error."""
+        data = study.at(unit, seed)[0]
+        model = fit_kernel(data, torch.arange(len(data)), seconds)
+        mno.set_support(model, data)
+        return model
 
     unit = design(START)
     for number in range(ROUNDS):
@@ -54,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", choices=[*GROUPS, *STUDIES], default=["held-out"])
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of each fit")
+    parser.add_argument("--seconds", type=float, default=0.7, help="of each fit")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     runs = RIVAL_SIZES[1]

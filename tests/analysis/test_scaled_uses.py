@@ -160,7 +160,7 @@ def test_the_command_line_says_the_scale_and_words_the_bands(mno_shell):
     assert "Learning y[0] on a logarithmic scale, never negative." in said
     assert "times or divided by" in said and "% of the sample's amplitude for y[1]" in said
     with open("run/report.html") as page:
-        assert "The baselines have the same scale" in page.read()
+        assert "the nearest neighbour use the same scale" in page.read()
     said = mno_shell.train("data.npz", 40, "--overwrite --output-scale linear,auto,auto")
     assert "y[0] on" not in said and "Learning y[1] relative" in said
 

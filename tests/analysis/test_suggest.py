@@ -86,3 +86,10 @@ def test_an_input_function_is_one_that_was_run():
         mno.suggest(model, 3, candidates=offered)
     with pytest.raises(ValueError, match="from 1 to 256"):
         mno.suggest(model, 10**9)
+
+
+def test_a_run_beyond_those_that_the_model_keeps_is_not_suggested_again():
+    data = runs_at(alpha := cube(600, 2))
+    offered = mno.Dataset(alpha=np.vstack([alpha, [[0.5, 0.5]]]), x=X)
+    found = mno.suggest(kernel(data), 1, candidates=offered)
+    assert found.table["candidate"] == [600] and "only 512 of its 600" in found.notes[0]

@@ -12,13 +12,14 @@ from torch import Tensor
 from mno_ext._files import atomic_write
 from mno_ext.analysis.design.candidates import draw_candidates, is_blended
 from mno_ext.analysis.design.factors import Ranges, Space
-from mno_ext.analysis.design.runs import Part, Runs
+from mno_ext.analysis.design.runs import Part, Runs, rounded
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data.formats.spreadsheet import as_text
 from mno_ext.models import KernelMNO, Surrogate
 from mno_ext.models.datasets import align, output_chunks
 from mno_ext.models.mean import kernels_in
 from mno_ext.training.kernel.building import fit_kernel
+from mno_ext.training.seen import recognise
 
 COUNT, MAX_COUNT, MAX_CANDIDATES = 8, 256, 4096
 _DRAWN, _DRAWN_VALUES = 1024, 1 << 24  # candidates, and their values at most
@@ -96,10 +97,14 @@ def suggest(
         inputs = (None if each is None else each.to(device) for each in runs.inputs(rows[usable]))
         covariance = process.covariance(*inputs).cpu().double()
     chosen = np.flatnonzero(usable)[_greedy(covariance, float(process.noise), count)]
-    table = _table(runs, rows[chosen], leave_out=parts)
+    rows = rows[chosen]
+    for part in runs.parts if candidates is None else ():
+        for column in part.columns if part.kind == "function" else ():
+            rows[:, column] = rounded(rows[:, column], *runs.ends[:, column])
+    table = _table(runs, rows, leave_out=parts)
     if candidates is not None and "candidate" not in table:
         table = {"candidate": chosen.tolist()} | table
-    return Suggestion(*runs.inputs(rows[chosen]), table, notes)
+    return Suggestion(*runs.inputs(rows), table, notes)
 
 
 def _given(model: Surrogate, candidates: Data) -> np.ndarray:
@@ -117,7 +122,11 @@ def _are_new(rows: np.ndarray, runs: Runs) -> np.ndarray:
     places = torch.from_numpy((both - both[0]) / np.where(spans > 0, spans, np.inf))
     apart = torch.cdist(places[len(runs.rows) :], places)
     same = apart < _SAME * places.shape[1] ** 0.5
-    return ~same.tril(len(runs.rows) - 1).any(1).numpy()
+    repeats = same.tril(len(runs.rows) - 1).any(1)
+    if runs.count > len(runs.rows):  # the model knows the others by their signatures
+        data = runs.dataset(rows, runs.points[:1])
+        repeats |= recognise(runs.model, data, torch.arange(len(rows))).samples
+    return ~repeats.numpy()
 
 
 def _process(runs: Runs) -> KernelMNO:

@@ -165,10 +165,10 @@ def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
     """Score a fitted model and the baselines on `split`, which is its `History.split`."""
     if model.scaling is None:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")
-    model, data = unwrapped(model, align(model, data))
+    scaling, (model, data) = model.scaling, unwrapped(model, align(model, data))
     evaluation = validate(model, data, split)
     splits, kernel = scored_splits(data, split), not kernels_in(model)
-    baselines, notes = fit_baselines(data, splits, model.scaling, kernel)
+    baselines, notes = fit_baselines(data, splits, scaling, kernel)
     notes += ["The model is or includes the kernel model, so that is no baseline."] * (not kernel)
     ids = data.input_ids() if split.held_out == "inputs" else data.task_ids()
     return Comparison(evaluation, baselines, notes, ids[evaluation.samples])
