@@ -60,7 +60,9 @@ class Alignment:
                 taken[role] = wanted[role]
         if self.changes or any(map(wanted.is_named, ROLES)):
             taken["reading"] = wanted.reading
-        self.schema = replace(given, **taken, domain=wanted.domain, mesh=wanted.mesh)
+        if any(map(wanted.is_named, ROLES)):
+            taken |= {"domain": wanted.domain, "mesh": wanted.mesh}
+        self.schema = replace(given, **taken)
 
     def __call__(self, role: str, values: np.ndarray) -> np.ndarray:
         """Values (..., given columns) as (..., wanted columns)."""

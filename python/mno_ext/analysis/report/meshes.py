@@ -49,14 +49,10 @@ def mesh_figure(
                 axes = _solid(axes, nodes, triangles[known], colours[known], style)
                 axes.set_zlabel(literal(names[list(columns)[2]]))
             else:
-                _flat(
-                    axes,
-                    nodes,
-                    triangles[known],
-                    colours[known] if place == CELL else values,
-                    style,
-                    place,
-                )
+                shown = colours[known] if place == CELL else np.nan_to_num(values)
+                _flat(axes, nodes, triangles[known], shown, style, place)
+                if len(triangles) == len(mesh.centres) <= _OUTLINED:  # the cells are triangles
+                    axes.triplot(*nodes.T, triangles, color="black", linewidth=0.15, alpha=0.3)
             horizontal, vertical, *_ = (literal(names[k]) for k in columns)
             axes.set(title=literal(heading + when), xlabel=horizontal, ylabel=vertical)
     return figure
@@ -68,11 +64,7 @@ def _flat(
     if place == CELL:
         drawn = axes.tripcolor(*nodes.T, triangles, facecolors=values, **style)
     else:
-        drawn = axes.tripcolor(
-            *nodes.T, triangles, np.nan_to_num(values), shading="gouraud", **style
-        )
-    if len(triangles) <= _OUTLINED:
-        axes.triplot(*nodes.T, triangles, color="black", linewidth=0.15, alpha=0.3)
+        drawn = axes.tripcolor(*nodes.T, triangles, values, shading="gouraud", **style)
     width, height = np.ptp(nodes, axis=0)
     axes.margins(0)
     axes.set_aspect("equal" if 1 / THINNEST < height / width < THINNEST else "auto")
@@ -95,5 +87,5 @@ def _solid(
     axes.auto_scale_xyz(*nodes.T)
     axes.set_box_aspect(sides.clip(sides.max() / THINNEST))
     axes.locator_params(nbins=2)
-    figure.colorbar(scale, ax=axes, pad=0.18)
+    figure.colorbar(scale, ax=axes, pad=0.25, shrink=0.7)
     return axes

@@ -41,15 +41,17 @@ def completed(catalog: Catalog, specs: Sequence[Spec]) -> tuple[list[Spec], list
     short = [s for s in specs if s.role == "x" and s.name in (*AXES, TIME, "points")]
     short = [spec for spec in short if not catalog.has(spec.name)]
     specs = [spec for spec in specs if spec not in short]
-    matches = {spec: catalog.find(spec.name) for spec in specs}
-    fields = {spec: place for spec in specs if (place := place_of(matches[spec][0]))}
+    matches = {spec.name: catalog.find(spec.name) for spec in specs}
+    fields = {name: place for name in matches if (place := place_of(matches[name][0]))}
     outputs = [spec for spec in specs if spec.role == "y"]
-    if not fields and any(matches[spec][0].array.dims != (ROWS,) for spec in outputs):
+    if not fields and any(matches[spec.name][0].array.dims != (ROWS,) for spec in outputs):
         return specs, []
-    places = {fields.get(spec) for spec in outputs} or {POINT}
+    places = {fields.get(spec.name) for spec in outputs} or {POINT}
     place = POINT if POINT in places else CELL if CELL in places else None
     found = [
-        _with_axes(spec, matches[spec], place) if spec in fields and spec.axes is None else spec
+        _with_axes(spec, matches[spec.name], place)
+        if spec.name in fields and spec.axes is None
+        else spec
         for spec in specs
     ]
     if any(spec.name in COORDINATES for spec in specs):
@@ -58,16 +60,19 @@ def completed(catalog: Catalog, specs: Sequence[Spec]) -> tuple[list[Spec], list
     def placing(role: str, place: str, names: Sequence[str]) -> list[Spec]:
         return [Spec(role, name, (Axis(place),)) for name in names]
 
-    for spec, own in zip(found, specs, strict=True):
-        if own in fields and not {*PLACES} & {*spec.axis_names}:
-            raise ValueError(f"{spec} is on a mesh, so call that axis {fields[own]}, or name none")
+    for spec in found:
+        if spec.name in fields and not {*PLACES} & {*spec.axis_names}:
+            raise ValueError(
+                f"{spec} is on a mesh, so call that axis {fields[spec.name]}, or name none"
+            )
     chosen = [spec.name for spec in short if spec.name in AXES]
     lead = place or next(iter(fields.values()), POINT)
     axes = chosen or [name[-1] for name in varying(arrays, lead)]
     if any(TIME in spec.axis_names for spec in found) and all(s.name != TIMES for s in found):
         in_time = any(TIME in spec.axis_names for spec in found if spec.role == "y") or not outputs
         found.append(Spec("x" if in_time else SENSORS_AT, TIMES, (Axis(TIME),)))
-    for each in dict.fromkeys([lead, *(fields[spec] for spec in fields if spec.role in INPUTS)]):
+    sensed = [fields[spec.name] for spec in specs if spec.name in fields and spec.role in INPUTS]
+    for each in dict.fromkeys([lead, *sensed]):
         names = [f"{PLACES[each]}/{axis}" for axis in axes]
         found += placing("x" if each == place else SENSORS_AT, each, names)
     return found, [] if chosen else [name for name in _coordinates(lead) if name[-1] not in axes]

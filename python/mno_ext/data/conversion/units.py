@@ -114,13 +114,13 @@ class Parts:
     def _pair(self, specs: list[Spec], is_first: bool) -> list[Spec]:
         """Find the units, each with the array that leads it."""
         catalog, request, key = self.catalog, self.request, self.request.key
-        names = [spec.name for spec in specs]
+        names = [spec.name for spec in specs if spec.name != key] or [specs[0].name]
         lead = names[0]
         if key or not request.y:
             lead = max(names, key=lambda n: (not n.startswith(FILENAME), len(catalog.find(n))))
         if key and not request.group and joins.is_tall(catalog, key, specs):
             self.request = replace(request, group=[key])
-            specs = [*specs, Spec("group", key, (Axis(ROW),))]
+            specs = [*specs, Spec("group", key, (Axis(ROW),) if specs[0].axes else None)]
         found = catalog.units([lead, *(spec.name for spec in specs)], key)
         self.leads, units = [unit[0] for unit in found], [unit[1:] for unit in found]
         if key:

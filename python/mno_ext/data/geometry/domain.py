@@ -2,12 +2,12 @@
 
 Each mesh is described by an *outline*: the places of landmarks on its boundary or, where those
 cannot be followed, the corners of its bounding box and its distance from a grid of probes. A
-polynomial in the parameters gives what it can of the outline. The leading modes of the rest become
+regression on the parameters gives what it can of the outline. The leading modes of the rest become
 the input `shape`. So the map onto the reference is a function of alpha, and a model can apply it.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -21,8 +21,8 @@ SHAPE = "shape"  # the name of the input
 MAX_MODES, MAX_TERMS, PROBES = 24, 48, 1000
 # Meshes of one curved boundary differ by this share of a facet's width, and by rounding.
 FACETING, ROUNDING = 0.05, 1e-5
-# The share of its movement that may stay unexplained, for a landmark and for all the probes.
-LEFT_OF_LANDMARK, LEFT_OF_PROBES = 0.05, 0.25
+# The share of its movement that may stay unexplained, at a landmark and at all but a few probes.
+LEFT_OF_LANDMARK, LEFT_OF_PROBES, ODD_PROBES = 0.08, 0.35, 0.01
 _CHECKED_RUNS, _CHECKED_POINTS = 12, 200
 # A model's header holds the reference boundary, and has to stay well below 100 MB.
 MAX_FACETS = 100_000
@@ -46,7 +46,7 @@ class Domain:
         if "chosen" not in held:
             return None
         skin = Skin(held["points"], held["facets"], held["normals"], bool(held["is_boundary"]))
-        return landmarks.Landmarks(skin, held["chosen"])
+        return landmarks.Landmarks(skin, held["chosen"], float(held["crease"]))
 
     def outline(self, mesh: Mesh, skin: Skin | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """(Z,), and the normals (K, d) at the landmarks if those are followed."""
@@ -114,12 +114,9 @@ def learn(meshes: Sequence[Mesh], axes: np.ndarray, given: np.ndarray) -> Arrays
 
     def is_explained(rest: np.ndarray) -> bool:
         left = np.sqrt((_across(rest, normals) ** 2).mean(0))
-        probed = [
-            np.linalg.norm(each[exact:]) for each in (left, LEFT_OF_PROBES * movement + noise)
-        ]
-        return (left <= LEFT_OF_LANDMARK * movement + noise)[:exact].all() and probed[0] <= probed[
-            1
-        ]
+        probed = (left > LEFT_OF_PROBES * movement + noise)[exact:]
+        is_close = (left <= LEFT_OF_LANDMARK * movement + noise)[:exact].all()
+        return bool(is_close and probed.sum() <= ODD_PROBES * len(probed))
 
     shift, scale = given.mean(0), np.where(np.ptp(given, axis=0) > 0, given.std(0), 1)
     standardized = torch.from_numpy((given - shift) / scale)
@@ -132,6 +129,12 @@ def learn(meshes: Sequence[Mesh], axes: np.ndarray, given: np.ndarray) -> Arrays
     rest /= (1 - (np.linalg.qr(design)[0] ** 2).sum(1, keepdims=True)).clip(1e-3)
     while not is_explained(rest) and count < min(MAX_MODES, len(modes), len(rest) - len(factors)):
         rest, count = rest - np.outer(rest @ modes[count], modes[count]), count + 1
+    centres, bumps = np.zeros((0, given.shape[1])), np.zeros((0, outlines.shape[1]))
+    widths = np.zeros(given.shape[1])
+    for trial in _with_bumps(standardized.numpy(), factors, design, outlines) if count else ():
+        if is_explained(trial[0]):  # so the parameters do decide it, though not as a polynomial
+            (rest, coefficients, widths, bumps), centres, count = trial, standardized.numpy(), 0
+            break
     modes = modes[:count] / abs(modes[:count]).max(1, keepdims=True)  # a score is then a length
     tolerance = 3 * (abs(_across(rest, normals)).max(0) + noise) + LEFT_OF_LANDMARK * movement
     tolerance[exact:] = np.maximum(tolerance[exact:], tolerance[exact:].max(initial=0) / 2)
@@ -141,10 +144,31 @@ def learn(meshes: Sequence[Mesh], axes: np.ndarray, given: np.ndarray) -> Arrays
         "scale": scale,
         "factors": factors,
         "coefficients": coefficients,
+        "centres": centres * widths,
+        "widths": widths,
+        "bumps": bumps,
         "scores": given.shape[1] + np.arange(count),
         "modes": modes,
         "tolerance": tolerance,
     }
+
+
+def _with_bumps(
+    parameters: np.ndarray, factors: np.ndarray, design: np.ndarray, outlines: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """Fits with a Gaussian bump at each run, over the parameters that the polynomial uses: the
+    leave-one-out errors, the polynomial's coefficients, and the bumps' widths and heights."""
+    used = np.isin(np.arange(parameters.shape[1]) + 1, factors)
+    if len(design) < _CHECKED_RUNS:
+        return
+    for width, ridge in itertools.product((0.5, 1, 0.25, 2), (1e-6, 1e-3)) if used.any() else ():
+        scaled = parameters * (widths := used * width / used.sum() ** 0.5)
+        gram = np.exp(-((scaled[:, None] - scaled) ** 2).sum(-1)) + design @ design.T
+        inverse = np.linalg.inv(gram + ridge * np.eye(len(gram)))
+        heights = inverse @ (outlines - outlines.mean(0))
+        coefficients = design.T @ heights
+        coefficients[0] += outlines.mean(0)
+        yield heights / inverse.diagonal()[:, None], coefficients, widths, heights
 
 
 Described = tuple[Arrays, np.ndarray, np.ndarray | None, np.ndarray]
@@ -152,15 +176,20 @@ Described = tuple[Arrays, np.ndarray, np.ndarray | None, np.ndarray]
 
 def _by_landmarks(meshes: Sequence[Mesh], skins: list[Skin], axes: np.ndarray) -> Described | None:
     """None unless the landmarks take each boundary onto the reference's, and fold nothing."""
-    if len({int(skin.pieces.max()) for skin in skins}) > 1 or len(skins[0].facets) > MAX_FACETS:
+    if len({int(skin.patches().max()) for skin in skins}) > 1 or len(skins[0].facets) > MAX_FACETS:
         return None
+
+    crease = landmarks.usual_crease(skins[: 4 * _CHECKED_RUNS])
 
     def following(skin: Skin) -> Domain:
         held = {name: np.asarray(getattr(skin, name)) for name in Skin.__dataclass_fields__}
-        return Domain(held | {"axes": axes, "chosen": landmarks.choose(skin)})
+        return Domain(
+            held
+            | {"axes": axes, "chosen": landmarks.choose(skin, crease), "crease": np.array(crease)}
+        )
 
     # The reference is the most central of the runs that have the usual number of patches.
-    counts = np.array([skin.patches.max() for skin in skins])
+    counts = np.array([skin.patches(crease).max() for skin in skins])
     usual = np.flatnonzero(counts == np.bincount(counts).argmax())[: 4 * _CHECKED_RUNS]
     first = following(skins[usual[0]])
     trial = np.array([first.outline(meshes[k], skins[k])[0] for k in usual])
@@ -220,7 +249,7 @@ def _by_boxes(meshes: Sequence[Mesh], skins: Sequence[Skin | None], axes: np.nda
 
 
 def _terms(parameters: torch.Tensor, targets: np.ndarray) -> np.ndarray:
-    """(T, 3) factors of monomials, each added while it lowers the leave-one-out error."""
+    """(T, 3) factors of monomials, each added while it clearly lowers the leave-one-out error."""
     runs, size = parameters.shape
     left, values, _ = np.linalg.svd(targets, full_matrices=False)
     rest, basis = (left * values)[:, :MAX_TERMS], np.full((runs, 1), runs**-0.5)
@@ -236,10 +265,14 @@ def _terms(parameters: torch.Tensor, targets: np.ndarray) -> np.ndarray:
         new = new - basis @ (basis.T @ new)
         lengths = np.linalg.norm(new, axis=0)
         new = new / np.where(lengths > 1e-6, lengths, np.inf)
+        # Among so many choices, one would gain about this much by chance.
+        spectrum = np.linalg.svd(rest, compute_uv=False) ** 2
+        luck = 2 * np.log(1 + len(choices)) * (spectrum**2).sum() / spectrum.sum() ** 2
+        chance = min(0.4, (2 * luck + 2 * luck**0.5) / runs)
         column = new[:, [best := int(((new.T @ rest) ** 2).sum(1).argmax())]]
         basis, rest = np.hstack([basis, column]), rest - column @ (column.T @ rest)
         found = ((rest / (1 - (basis**2).sum(1, keepdims=True)).clip(1e-9)) ** 2).sum()
-        if found > 0.97 * error:
+        if found > (1 - chance) * error:
             break
         terms, error = [*terms, choices[best]], found  # type: ignore[list-item]
     return np.array(terms)

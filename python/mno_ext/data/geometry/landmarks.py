@@ -1,5 +1,7 @@
 """Points on a reference boundary, and the places that correspond to them on another run's."""
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from mno_ext.data.geometry.skin import Skin
 LANDMARKS = 96
 # More patches than this are the steps of a staircase or the noise of a scan.
 MAX_GROUPS = 64
+CREASES = (40, 60, 25, 75, 12)  # the degrees from which a bend is a corner, the likeliest first
 _FLAT = 0.999  # the length of a patch's mean normal
 
 
@@ -42,13 +45,25 @@ class Groups(NamedTuple):
         return np.hstack([*ends, self.normals if is_oriented else abs(self.normals)])
 
 
-def _labels(skin: Skin, level: int) -> np.ndarray:
-    return skin.patches if level == 0 else skin.pieces if level == 1 else 0 * skin.pieces
+def usual_crease(skins: Sequence[Skin]) -> float:
+    """The angle at which the most skins fall into equally many patches."""
+
+    def agreeing(crease: float) -> int:
+        counts = np.array([skin.patches(crease).max() for skin in skins])
+        return int(np.bincount(counts[counts < MAX_GROUPS], minlength=1).max())
+
+    return CREASES[0] if agreeing(CREASES[0]) == len(skins) else max(CREASES, key=agreeing)
 
 
-def choose(skin: Skin) -> np.ndarray:
+def _levels(skin: Skin, crease: float) -> list[np.ndarray]:
+    """Ways to group the facets, from the finest to the coarsest."""
+    found = [skin.patches(crease), skin.patches(), np.zeros(len(skin.facets), int)]
+    return [labels for labels in found if labels.max() < MAX_GROUPS]
+
+
+def choose(skin: Skin, crease: float) -> np.ndarray:
     """The points of the skin to follow: spread over each patch, and from its corners on."""
-    labels = next(found for k in range(3) if (found := _labels(skin, k)).max() < MAX_GROUPS)
+    labels = _levels(skin, crease)[0]
     groups, axes = Groups.of(skin, labels), skin.points.shape[1]
     is_flat = np.linalg.norm(groups.normals, axis=1) > _FLAT
     weights = np.sqrt(np.linalg.norm(groups.high - groups.low, axis=1)) * (2 - is_flat)
@@ -70,11 +85,11 @@ def choose(skin: Skin) -> np.ndarray:
 
 class Landmarks:
     """Each goes with the smallest patch that it lies on. It keeps its place in that patch's
-    bounding box, and is then laid onto the patch."""
+    bounding box, or its share of a curve's length, and is then laid onto the patch."""
 
-    def __init__(self, skin: Skin, chosen: np.ndarray) -> None:
-        self.skin, self.points = skin, skin.points[chosen]
-        self.levels = [Groups.of(skin, _labels(skin, level)) for level in range(3)]
+    def __init__(self, skin: Skin, chosen: np.ndarray, crease: float) -> None:
+        self.skin, self.chosen, self.points, self.crease = skin, chosen, skin.points[chosen], crease
+        self.levels = [Groups.of(skin, labels) for labels in _levels(skin, crease)]
         patches = self.levels[0]
         sizes = np.linalg.norm(patches.high - patches.low, axis=1)[patches.labels]
         order = sizes.argsort(kind="stable")
@@ -86,10 +101,15 @@ class Landmarks:
 
         Where the patches do not pair up, the pieces are followed, or else the whole.
         """
-        for level, own in enumerate(self.levels):
-            labels = _labels(skin, level)
-            if labels.max() == own.labels.max() < MAX_GROUPS:
-                break
+        ways = itertools.product(self.levels, (180, self.crease, *CREASES))
+        own, labels = next(
+            (
+                (own, skin.patches(at))
+                for own, at in ways
+                if skin.patches(at).max() == own.labels.max()
+            ),
+            (self.levels[-1], np.zeros(len(skin.facets), int)),
+        )
         other = Groups.of(skin, labels)
         traits = (each.traits(self.skin.is_boundary) for each in (own, other))
         partners = scipy.optimize.linear_sum_assignment(
@@ -100,6 +120,16 @@ class Landmarks:
         is_thin = size <= 1e-6 * size.max(1, keepdims=True)
         share = np.where(is_thin, 0.5, (self.points - own.low[here]) / np.where(is_thin, 1, size))
         places = other.low[there] + share * (other.high - other.low)[there]
+        is_curve = (np.linalg.norm([own.normals, other.normals[partners]], axis=2) < _FLAT).any(0)
+        for group in np.flatnonzero(is_curve) if places.shape[1] == 2 else ():
+            first = self.skin.chain(np.flatnonzero(own.labels == group))
+            second = skin.chain(np.flatnonzero(labels == partners[group]))
+            members = np.flatnonzero(here == group)
+            if first is None or second is None or not np.isin(self.chosen[members], first).all():
+                continue
+            at = (first == self.chosen[members, None]).argmax(1)
+            shares = _shares(self.skin.points[first])[at]
+            places[members] = _along(skin.points[second], shares, places[members])
         apart = 4 * np.ptp(skin.points, axis=0).sum()  # keeps each search within its own group
         tree = scipy.spatial.KDTree(np.column_stack([skin.centres, apart * labels]))
         for _ in range(2):
@@ -107,3 +137,27 @@ class Landmarks:
             normals = skin.directions[nearest]
             places -= normals * ((places - skin.centres[nearest]) * normals).sum(1, keepdims=True)
         return places, normals
+
+
+def _shares(curve: np.ndarray) -> np.ndarray:
+    lengths = np.concatenate([[0], np.linalg.norm(np.diff(curve, axis=0), axis=1).cumsum()])
+    return lengths / lengths[-1]
+
+
+def _along(curve: np.ndarray, shares: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """The places at these shares of a curve's length, counted the way that suits the guesses."""
+    own, is_loop = _shares(curve), (curve[0] == curve[-1]).all()
+
+    def places(at: np.ndarray) -> np.ndarray:
+        return np.stack([np.interp(at % 1 if is_loop else at, own, each) for each in curve.T], -1)
+
+    def best(choices: np.ndarray) -> np.ndarray:
+        return choices[((places(choices) - guesses) ** 2).sum((1, 2)).argmin()]
+
+    found = np.stack([shares, 1 - shares])
+    if not (is_loop and len(shares)):
+        return places(best(found))
+    for reach in (1 / 2, 1 / 32, 1 / 512):  # a loop may start anywhere
+        starts = np.linspace(-reach, reach, 33)[:, None, None]
+        found = best((found + starts).reshape(-1, len(shares)))
+    return places(found)

@@ -14,7 +14,17 @@ MAPPED_PAIRS = 1 << 21
 # Enough for a condition number of 1e10: the smallest eigenvalue of the product doubles in each.
 _PRODUCTS = 72
 # Those of a domain's arrays that the map needs.
-ARRAYS = ("landmarks", "parameters", "shift", "scale", "factors", "coefficients", "scores", "modes")
+ARRAYS: tuple[str, ...] = (
+    "landmarks",
+    "parameters",
+    "shift",
+    "scale",
+    "factors",
+    "coefficients",
+    "scores",
+    "modes",
+)
+ARRAYS += ("centres", "widths", "bumps")
 
 Solver = Callable[[Tensor, Tensor], Tensor]
 
@@ -69,6 +79,9 @@ def outline(domain: Mapping[str, Tensor], alpha: Tensor) -> Tensor:
     """(B, Z): the numbers that describe each run's shape, the places of the landmarks first."""
     parameters = (alpha.index_select(1, domain["parameters"]) - domain["shift"]) / domain["scale"]
     explained = monomials(parameters, domain["factors"]) @ domain["coefficients"]
+    if len(domain["bumps"]):
+        offsets = (parameters * domain["widths"])[:, None] - domain["centres"]
+        explained = explained + (-(offsets * offsets).sum(-1)).exp() @ domain["bumps"]
     if not len(domain["modes"]):
         return explained
     return explained + alpha.index_select(1, domain["scores"]) @ domain["modes"]

@@ -83,7 +83,8 @@ class Regridding:
         **options: Any,
     ) -> None:
         self.given, self.wanted, self.owner, self.checks = given, wanted, owner, checks
-        self.is_new_domain = not _is_same(given.domain, wanted.domain)
+        is_named = any(map(wanted.is_named, ROLES))  # a new model takes the data's own domain
+        self.is_new_domain = is_named and not _is_same(given.domain, wanted.domain)
         self.reshapes = self.is_new_domain and has_meshes and shape_of(wanted) is not None
         # The given quantity, its columns, the wanted one and its columns, by role.
         self.moved: dict[str, list[tuple[Quantity, slice, Quantity, slice]]] = {}

@@ -1,6 +1,7 @@
 """A mesh's boundary, as segments in a plane or triangles in space, and its smooth patches."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,8 +19,6 @@ _FACES = {
 }
 _CORNERS = {"line": 2, "triangle": 3, "quad": 4, "polygon": None}
 _LAGRANGE = {"curve": "line", "quadrilateral": "quad", "tetrahedron": "tetra"}
-# Facets that meet at more than 40 degrees belong to different patches.
-_SMOOTH = np.cos(np.radians(40))
 
 
 def merged(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,6 +106,10 @@ class Skin:
         return cls(points[firsts], places.reshape(-1, len(axes)), normals[is_real], is_boundary)
 
     @cached_property
+    def _patches(self) -> dict[float, np.ndarray]:
+        return {}
+
+    @cached_property
     def centres(self) -> np.ndarray:
         return self.points[self.facets].mean(1)
 
@@ -136,18 +139,28 @@ class Skin:
         graph = scipy.sparse.csr_array(links, shape=(len(self.facets),) * 2)
         return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
-    @cached_property
-    def pieces(self) -> np.ndarray:
-        """(f,): which connected piece each facet is in, such as the outline or a hole."""
-        return self._groups(self._neighbours)
+    def patches(self, crease: float = 180) -> np.ndarray:
+        """(f,): which patch each facet is in, if the skin is cut where it bends by over so many
+        degrees. Uncut, the patches are its connected pieces, such as the outline and each hole."""
+        if crease not in self._patches:
+            cosines = self.directions[self._neighbours].prod(0).sum(1)
+            angles = np.arccos((cosines if self.is_boundary else abs(cosines)).clip(-1, 1))
+            self._patches[crease] = self._groups(self._neighbours[:, np.degrees(angles) <= crease])
+        return self._patches[crease]
 
-    @cached_property
-    def patches(self) -> np.ndarray:
-        """(f,): the same, but cut at corners and sharp edges."""
-        cosines = self.directions[self._neighbours].prod(0).sum(1)
-        return self._groups(
-            self._neighbours[:, (cosines if self.is_boundary else abs(cosines)) > _SMOOTH]
-        )
+    def chain(self, chosen: np.ndarray) -> np.ndarray | None:
+        """The points of some segments in their order, with the first again if they close a loop."""
+        beside = defaultdict(list)
+        for one, other in self.facets[chosen].tolist():
+            beside[one].append(other)
+            beside[other].append(one)
+        if any(len(each) > 2 for each in beside.values()):
+            return None
+        start = min(beside, key=lambda point: len(beside[point]))
+        found = [start, beside[start][0]]
+        while len(found) <= len(chosen) and len(beside[found[-1]]) == 2:
+            found.append(sum(beside[found[-1]]) - found[-2])
+        return np.array(found)
 
     def distances(self, points: np.ndarray) -> np.ndarray:
         """To the nearest facet, taken as a disc; negative inside a boundary."""
