@@ -8,8 +8,8 @@ namespace mno {
 namespace {
 
 // The state of G tensors of one shape: Adam's moments (G, ...), then for each axis a factor and a
-// basis (G, size, size), or None twice. Then the multiplier of the weight decay.
-using Stack = std::tuple<py::object, py::object, Tensors, Tensors, float>;
+// basis (G, size, size), or None twice. Then whether its new bases are found here.
+using Stack = std::tuple<py::object, py::object, Tensors, Tensors, bool>;
 
 Index entries(const Shape& shape, std::size_t begin, std::size_t end) {
   Index count = 1;
@@ -17,13 +17,16 @@ Index entries(const Shape& shape, std::size_t begin, std::size_t end) {
   return count;
 }
 
-// The parameters come stack after stack, each with a gradient and a subspace or None.
+// The parameters come stack after stack, each with a gradient and a subspace or None. One with
+// the shape of a whole stack stands for all its rows.
 void soap(const py::tuple& context, const std::vector<Stack>& stacks, const Tensors& parameters,
           const Tensors& gradients, const Tensors& subspaces, double rate, double beta1,
-          double beta2, double eps, Index number, double factor_share, double damping) {
+          double beta2, double eps, Index number, double factor_share, double damping, float shrink,
+          bool refresh) {
   Call call(context);
   std::vector<cpu::SoapTensor> tensors;
-  for (const auto& [mean, square, factors, bases, shrink] : stacks) {
+  std::size_t i = 0;
+  for (const auto& [mean, square, factors, bases, small] : stacks) {
     require(factors.size() == bases.size(), "one basis for each factor");
     const Shape stacked = Call::shape(mean, factors.size() + 1, "a mean");
     const std::size_t axes = stacked.size();
@@ -38,29 +41,40 @@ void soap(const py::tuple& context, const std::vector<Stack>& stacks, const Tens
                        call.floats(bases[axis - 1], {count, n, n}, "a basis"),
                        call.floats(factors[axis - 1], {count, n, n}, "a factor")});
     }
-    for (Index g = 0; g < count; ++g) {
-      const std::size_t i = tensors.size();
-      Shape shape(stacked.begin() + 1, stacked.end());
-      cpu::SoapTensor t{0,  size,  nullptr, nullptr, means + g * size, squares + g * size,
-                        {}, shrink};
+    for (Index g = 0; g < count; ++i) {
+      const bool whole = py::len(parameters.at(i).attr(Names::get().shape)) == axes;
+      require(!whole || g == 0, "a stacked parameter needs a stack of its own");
+      Shape shape(stacked.begin() + !whole, stacked.end());
+      std::vector<cpu::Turn> subspace;
       if (!subspaces.at(i).is_none()) {
-        require(shape.size() == 2, "only a matrix can have a subspace");
+        require(shape.size() == 2 && !whole, "only a matrix can have a subspace");
         const Index rank = std::exchange(shape[1], Call::shape(subspaces[i], 2, "a subspace")[0]);
-        t.turns.push_back({shape[0], shape[1], rank, 1,
-                           call.floats(subspaces[i], {shape[1], rank}, "a subspace"), nullptr});
+        subspace.push_back({shape[0], shape[1], rank, 1,
+                            call.floats(subspaces[i], {shape[1], rank}, "a subspace"), nullptr});
       }
-      for (cpu::Turn turn : turns) {
-        turn.matrix += g * turn.to * turn.to;
-        turn.factor += g * turn.to * turn.to;
-        t.turns.push_back(turn);
+      float* values = call.floats(parameters[i], shape, "a parameter");
+      const float* gradient = call.floats(gradients.at(i), shape, "a gradient");
+      const Index own = entries(shape, whole, shape.size());
+      for (Index row = 0; row < (whole ? count : 1); ++row, ++g) {
+        cpu::SoapTensor t{own,
+                          size,
+                          values + row * own,
+                          gradient + row * own,
+                          means + g * size,
+                          squares + g * size,
+                          subspace,
+                          axes > 2 ? shrink : 1,
+                          refresh && small};
+        for (cpu::Turn turn : turns) {
+          turn.matrix += g * turn.to * turn.to;
+          turn.factor += g * turn.to * turn.to;
+          t.turns.push_back(turn);
+        }
+        tensors.push_back(std::move(t));
       }
-      t.size = entries(shape, 0, shape.size());
-      t.values = call.floats(parameters.at(i), shape, "a parameter");
-      t.gradient = call.floats(gradients.at(i), shape, "a gradient");
-      tensors.push_back(std::move(t));
     }
   }
-  require(tensors.size() == parameters.size(), "one row of a stack for each parameter");
+  require(i == parameters.size(), "one row of a stack for each parameter");
   py::gil_scoped_release release;
   cpu::soap(std::move(tensors), {rate, beta1, beta2, eps, number, factor_share, damping}, call);
 }

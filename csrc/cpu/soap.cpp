@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "sharing.h"
 
@@ -30,6 +31,41 @@ double work_of(const SoapTensor& tensor) {
   return work;
 }
 
+// Writes the Q of a QR factorisation of `factor` (n, n), with its columns taken in `order`. The
+// signs are LAPACK's. In double precision no square of a float overflows or is flushed to zero.
+void orthogonalise(const float* factor, const std::vector<Index>& order, float* q) {
+  const Index n = order.size();
+  std::vector<double> a(n * n), result(n * n), scales(n), sums(n);
+  for (Index i = 0; i < n; ++i) {
+    result[i * (n + 1)] = 1;
+    for (Index j = 0; j < n; ++j) a[i * n + j] = factor[i * n + order[j]];
+  }
+  // Applies the reflection whose vector is column k of a, from row k on, to columns from `first`
+  // on.
+  const auto reflect = [&](Index k, double* rows, Index first) {
+    double* __restrict sum = sums.data();
+    std::fill(sum + first, sum + n, 0);
+    for (Index i = k; i < n; ++i) {
+      const double v = a[i * n + k];
+      for (Index j = first; j < n; ++j) sum[j] += v * rows[i * n + j];
+    }
+    for (Index i = k; i < n; ++i) {
+      const double v = a[i * n + k] * scales[k];
+      for (Index j = first; j < n; ++j) rows[i * n + j] -= v * sum[j];
+    }
+  };
+  for (Index k = 0; k < n; ++k) {
+    double below = 0, &pivot = a[k * (n + 1)];
+    for (Index i = k + 1; i < n; ++i) below += a[i * n + k] * a[i * n + k];
+    if (below < 1e-200) continue;  // far below any float
+    pivot += std::copysign(std::sqrt(pivot * pivot + below), pivot);
+    scales[k] = 2 / (pivot * pivot + below);
+    reflect(k, a.data(), k + 1);
+  }
+  for (Index k = n - 1; k >= 0; --k) reflect(k, result.data(), k);
+  std::copy(result.begin(), result.end(), q);
+}
+
 class Update {
  public:
   // Two turned gradients and a factor.
@@ -48,6 +84,9 @@ class Update {
         gram_(scratch + 2 * buffer_size(tensor)) {}
 
   void run() {
+    for (const Turn& turn : tensor_.turns) {
+      if (tensor_.refresh && turn.factor) refresh_basis(turn);
+    }
     const float* gradient = tensor_.gradient;
     for (const Turn& turn : tensor_.turns) {
       multiply({product(turn, gradient, spare_, false)}, threads_);
@@ -99,6 +138,33 @@ class Update {
       squares[i] = square;
       out[i] = kAdd ? out[i] + change : change;
     });
+  }
+
+  // One step of orthogonal iteration, carrying Adam's moments over to the new basis.
+  void refresh_basis(const Turn& turn) {
+    const Index n = turn.to, size = tensor_.turned_size;
+    std::vector<Index> order(n);
+    std::iota(order.begin(), order.end(), 0);
+    const auto value = [&](Index i) {
+      return std::fmin(turn.factor[i * (n + 1)], HUGE_VALF);  // NaN counts as the largest
+    };
+    std::stable_sort(order.begin(), order.end(),
+                     [&](Index i, Index j) { return value(i) > value(j); });
+    std::vector<float> q(n * n);
+    orthogonalise(turn.factor, order, q.data());
+    const auto rotate = [&](Index before, Index after, const float* in, float* out) {
+      multiply({product({before, n, n, after, q.data()}, in, out, false)}, threads_);
+    };
+    rotate(n, 1, turn.matrix, gram_), std::copy_n(gram_, n * n, turn.matrix);
+    rotate(n, 1, turn.factor, gram_), rotate(1, n, gram_, turn.factor);
+    rotate(turn.before, turn.after, tensor_.mean, spare_), std::copy_n(spare_, size, tensor_.mean);
+    std::copy_n(tensor_.square, size, spare_);
+    float* to = tensor_.square;
+    for (const float* from = spare_; from < spare_ + size; from += n * turn.after) {
+      for (const Index i : order) {
+        for (Index a = 0; a < turn.after; ++a) *to++ = from[i * turn.after + a];
+      }
+    }
   }
 
   // The inverse square roots of a factor's eigenvalues, relative to their mean.

@@ -1,4 +1,4 @@
-// A step of the optimiser in python/mno_ext/training/soap.py, but for its changes of basis.
+// A step of the optimiser in python/mno_ext/training/soap.py.
 #pragma once
 
 #include <vector>
@@ -10,7 +10,7 @@ namespace mno::cpu {
 // Multiplies the middle axis of (before, from, after) by `matrix` (from, to).
 struct Turn {
   Index before, from, to, after;
-  const float* matrix;
+  float* matrix;
   float* factor;  // (to, to), if the matrix is its basis, and null for a subspace
 };
 
@@ -21,6 +21,7 @@ struct SoapTensor {
   float *mean, *square;  // Adam's moments of the turned gradient
   std::vector<Turn> turns;
   float shrink;  // the weight decay's multiplier
+  bool refresh;  // the bases, before the step
 };
 
 struct SoapStep {

@@ -98,12 +98,66 @@ def test_the_kernel_takes_the_same_step_as_float64(shapes, before, threads):
     fused._torch_step = None
     with mock.patch.object(torch, "get_num_threads", lambda: threads):
         step(fused)
+    assert_same_state(fused, exact)
+
+
+def assert_same_state(fused, exact):
     found, expected = ([each.parameters, each.state_dict()] for each in (fused, exact))
     for one, other in zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True):
         assert (
             torch.as_tensor(one - other).double().norm()
             <= 1e-4 * torch.as_tensor(other).double().norm()
         )
+
+
+@pytest.mark.parametrize("shapes", [[(6, 7), (6, 7), (9,)], [(3, 5, 4), (2, 1, 2)], [(70, 30)]])
+def test_the_kernel_takes_the_same_new_bases_as_float64(shapes):
+    def make(dtype):
+        parameters = [noise(0, shape).to(dtype).requires_grad_() for shape in [*shapes, (5, 40)]]
+        subspaces = {parameters[-1]: noise(0, (40, 3)).to(dtype)}
+        return Soap(parameters, subspaces=subspaces, factors_every=1, bases_every=15)
+
+    exact, fused = make(torch.float64), make(torch.float32)
+    for step in range(16):
+        if step == 15:
+            fused.load_state_dict(exact.state_dict())
+            torch._foreach_copy_(
+                [p.detach() for p in fused.parameters], [p.detach() for p in exact.parameters]
+            )
+        for optimiser in (exact, fused) if step == 15 else (exact,):
+            for index, parameter in enumerate(optimiser.parameters):
+                parameter.grad = noise(9 * step + index, parameter.shape).to(parameter.dtype)
+            optimiser.step(0.3)
+    assert_same_state(fused, exact)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-22, 1, 1e15])
+def test_the_kernel_takes_orthogonal_bases_from_singular_factors(scale):
+    weight = torch.zeros(9, 20, requires_grad=True)
+    optimiser = Soap([weight], bases_every=2)
+    for step in range(12):
+        weight.grad = torch.zeros(9, 20)
+        weight.grad[3:5] = scale * noise(step, (20,))
+        optimiser.step(0.1)
+    assert weight.isfinite().all()
+    for basis in optimiser.stacks[0].bases.values():
+        torch.testing.assert_close(basis[0].T @ basis[0], torch.eye(len(basis[0])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(3, 4, 5), (3, 4)])
+def test_the_kernel_takes_a_stacked_parameter_as_its_slices(shape, dtype):
+    whole, other = (noise(0, size).to(dtype).requires_grad_() for size in (shape, shape))
+    slices = [row.clone().requires_grad_() for row in whole.detach()]
+    options = {"weight_decay": 0.1, "bases_every": 3}
+    optimisers = Soap([whole, other], stacked=[whole], **options), Soap(slices, **options)
+    for step in range(10):
+        whole.grad = noise(step, shape).to(dtype)
+        for row, gradient in zip(slices, whole.grad, strict=True):
+            row.grad = gradient
+        for optimiser in optimisers:
+            optimiser.step(0.1)
+    torch.testing.assert_close(whole, torch.stack(slices))
 
 
 @pytest.mark.parametrize("why", ["strides", "reference"])

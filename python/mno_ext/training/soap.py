@@ -2,8 +2,8 @@
 
 A fused training step takes a few milliseconds, so the optimiser's own time matters. This one
 keeps the momentum and the factors rotated, and updates the factors only every few steps. In
-float32 on a CPU a step is one call of csrc/cpu/soap.cpp; elsewhere tensors of equal shape are
-batched.
+float32 on a CPU a step is one call of csrc/cpu/soap.cpp, which also finds the new bases of small
+tensors; elsewhere tensors of equal shape are batched.
 """
 
 import math
@@ -18,6 +18,8 @@ from mno_ext.ops import choice, libraries, matmul
 
 # Longer axes are not rotated: a refresh costs the cube of the length.
 MAX_ROTATED_AXIS = 512
+# Up to this length, finding a new basis costs less than torch's calls for it do.
+MAX_NATIVE_BASIS = 64
 # Relative to a factor's mean eigenvalue; keeps the whitening from blowing up rounding errors.
 DAMPING = 1e-4
 
@@ -54,13 +56,14 @@ class _Stack:
             for axis, size in enumerate(shape, start=1)
             if len(shape) > 1 and 1 < size <= MAX_ROTATED_AXIS
         }
-        self.bases: dict[int, Tensor] = {}
+        self.bases = {axis: torch.zeros_like(factor) for axis, factor in self.factors.items()}
+        self.small = all(shape[axis - 1] <= MAX_NATIVE_BASIS for axis in self.factors)
 
-    def operands(self, shrink: float) -> tuple[Any, ...]:
-        """A `Stack` of csrc/cpu/bindings.cpp."""
+    def operands(self) -> tuple[Any, ...]:
+        """A `Stack` of csrc/cpu/bindings.cpp. The state only ever changes in place."""
         axes = range(1, self.mean.ndim)
         factors, bases = (list(map(part.get, axes)) for part in (self.factors, self.bases))
-        return self.mean, self.square, factors, bases, shrink if len(axes) > 1 else 1.0
+        return self.mean, self.square, factors, bases, self.small
 
     def rotate(self, stack: Tensor, back: bool = False) -> Tensor:
         for axis, basis in self.bases.items():
@@ -72,7 +75,7 @@ class _Stack:
             # eigh raises on NaN; a diverged run is reported from its loss instead.
             gram = _gram(self.gradient, axis).nan_to_num(0, 0, 0)
             values, vectors = torch.linalg.eigh(gram.double())
-            self.bases[axis] = vectors.flip(-1).to(factor.dtype).contiguous()
+            self.bases[axis].copy_(vectors.flip(-1))
             factor.copy_(torch.diag_embed((1 - decay) * values.flip(-1)))
 
     def update_factors(self, rotated: Tensor, decay: float) -> None:
@@ -97,7 +100,7 @@ class _Stack:
         for axis, factor in self.factors.items():
             order = factor.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
             turn = torch.linalg.qr(factor.gather(2, order[:, None].expand_as(factor))).Q
-            self.bases[axis] = matmul(self.bases[axis], turn)
+            self.bases[axis].copy_(matmul(self.bases[axis], turn))
             factor.copy_(matmul(turn.mT, matmul(factor, turn)))
             self.mean.copy_(_multiply(self.mean, turn, axis))
             square = _around(self.square, axis)
@@ -108,7 +111,8 @@ class Soap:
     """Updates parameters of one dtype and device. Vectors get plain Adam and no weight decay.
 
     `subspaces` maps a weight (out, in) to a matrix B (in, r). The weight then moves as W B^T would
-    if W (out, r) were the parameter.
+    if W (out, r) were the parameter. A parameter in `stacked` moves as its slices along the first
+    axis would if each were a parameter, and costs much less.
     """
 
     def __init__(
@@ -116,6 +120,7 @@ class Soap:
         parameters: Iterable[Tensor],
         *,
         subspaces: Mapping[Tensor, Tensor] | None = None,
+        stacked: Iterable[Tensor] = (),
         betas: tuple[float, float] = (0.9, 0.9),
         weight_decay: float = 0.0,
         eps: float = 1e-11,
@@ -128,21 +133,31 @@ class Soap:
 
         subspaces = subspaces or {}
         by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        listed, whole = set(stacked), []
         for parameter in parameters:
+            if parameter in listed:
+                whole.append(parameter)
+                continue
             basis = subspaces.get(parameter)
             shape = parameter.shape if basis is None else (len(parameter), basis.shape[1])
             by_shape[tuple(shape)].append(parameter)
         self.parameters = [parameter for group in by_shape.values() for parameter in group]
+        self.matrices = [parameter for parameter in self.parameters if parameter.ndim > 1]
+        self.matrices += [parameter for parameter in whole if parameter.ndim > 2]
+        self.parameters += whole
         self.subspaces = {
             i: subspaces[p].contiguous() for i, p in enumerate(self.parameters) if p in subspaces
         }
-        self.matrices = [parameter for parameter in self.parameters if parameter.ndim > 1]
         self.stacks = [_Stack(group[0], len(group), shape) for shape, group in by_shape.items()]
+        self.slots = [slot for stack in self.stacks for slot in stack.gradient]
+        self.stacks += [_Stack(each, len(each), tuple(each.shape[1:])) for each in whole]
+        self.slots += [stack.gradient for stack in self.stacks[len(by_shape) :]]
+        self._groups = len(by_shape)
+        self._operands = [stack.operands() for stack in self.stacks]
         self.has_kernel = all(
             p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() and p.numel()
             for p in self.parameters
         )
-        self.slots = [slot for stack in self.stacks for slot in stack.gradient]
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"steps": self.steps}
@@ -163,7 +178,7 @@ class Soap:
             stack.square.copy_(saved["square"])
             for axis, factor in stack.factors.items():
                 factor.copy_(saved[f"factor{axis}"])
-                stack.bases[axis] = saved[f"basis{axis}"].to(factor).contiguous()
+                stack.bases[axis].copy_(saved[f"basis{axis}"])
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -171,27 +186,31 @@ class Soap:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        if self.steps and self.steps % self.bases_every == 0:
-            for stack in self.stacks:
+        fused = self.has_kernel and self.steps and choice.chosen_backend() != "reference"
+        refresh = self.steps > 0 and self.steps % self.bases_every == 0
+        for stack in self.stacks if refresh else ():
+            if not (fused and stack.small):
                 stack.refresh_bases()
         due = self.steps % self.factors_every == 0
         decay = self.betas[1] ** self.factors_every if due else 1.0
         shrink = 1 - self.factors_every * rate * self.weight_decay if due else 1.0
-        fused = self.has_kernel and self.steps and choice.chosen_backend() != "reference"
         self.steps += 1
-        (self._kernel_step if fused else self._torch_step)(gradients, rate, decay, shrink)
+        if fused:
+            self._kernel_step(gradients, rate, decay, shrink, refresh)
+        else:
+            self._torch_step(gradients, rate, decay, shrink)
 
     def _kernel_step(
-        self, gradients: list[Tensor], rate: float, decay: float, shrink: float
+        self, gradients: list[Tensor], rate: float, decay: float, shrink: float, refresh: bool
     ) -> None:
         like = self.parameters[0]
         libraries.library(like.device).soap(
             (like, 0, 0, torch.get_num_threads()),
-            [stack.operands(shrink) for stack in self.stacks],
+            self._operands,
             self.parameters,
             [gradient.contiguous() for gradient in gradients],
             [self.subspaces.get(index) for index in range(len(gradients))],
-            *(rate, *self.betas, self.eps, self.steps, 1 - decay, DAMPING),
+            *(rate, *self.betas, self.eps, self.steps, 1 - decay, DAMPING, shrink, refresh),
         )
         torch.autograd.graph.increment_version(self.parameters)
 
@@ -210,7 +229,8 @@ class Soap:
                 stack.update_factors(rotated[-1], decay)
 
         self._adam(rotated, rate)
-        updates = [row for stack in self.stacks for row in stack.rotate(stack.update, back=True)]
+        stacks = [stack.rotate(stack.update, back=True) for stack in self.stacks]
+        updates = [row for rows in stacks[: self._groups] for row in rows] + stacks[self._groups :]
         for index, basis in self.subspaces.items():
             updates[index] = updates[index] @ basis.T
         if shrink != 1 and self.matrices:
