@@ -1,14 +1,34 @@
 """Marks the tests that `make test` runs alone, after the others, and finds the public data."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
 
+from mno_ext.training.options import Options
 from named_cases import mno_shell  # noqa: F401
 
 # Their budget is wall-clock time.
 SERIAL = {Path(__file__).parent / "cli" / "test_burgers.py"}
+
+# These test how one network is trained and used, so in them the default model is the separable one.
+ON_ONE_NETWORK = re.compile(
+    r"training/test_(checkpoints|constraints|defaults|fit|fitted_uses|inputs|magnitudes|on_disk"
+    r"|options|output_scales|physics|rehearsal|skill)|models/test_(coordinates|precision)"
+    r"|analysis/test_(inversion_support|scaled_uses|studies|support|trained_on)"
+    r"|cli/test_(commands|named_columns|safety)|data/test_(screening|streaming)|theory/test_classes"
+)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_network(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if ON_ONE_NETWORK.fullmatch(f"{request.path.parent.name}/{request.path.stem}"):
+            patch.setattr(
+                Options, "narrow", lambda _, model: "separable" if model == "auto" else model
+            )
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -108,6 +108,9 @@ def one_of_several(rank, size, folder):
         model, history = fit_with_history(mno.Dataset(**nulls(60, 0)), steps=40, **together)
     seen["tried"] = model.state_dict(), history.records[-1].step
 
+    model, history = fit_with_history(mno.Dataset(**nulls(20, 0)), steps=12, distributed=True)
+    seen["chosen"] = model.state_dict(), len(history.settings["choice"])
+
     data, path = mno.Dataset(**decay(100)), folder / "checkpoint.safetensors"
     options = together | {"steps": 30, "physics": decay_physics()}
     seen["unbroken"] = mno.fit(data, **options).state_dict()

@@ -56,10 +56,10 @@ def test_a_kernel_is_passed_over_where_it_cannot_serve():
     generator = torch.Generator().manual_seed(0)
     u = torch.randn(500, 40, generator=generator)
     noise = mno.Dataset(u=u, x=torch.linspace(0, 1, 30), y=u[:, :30].square())
-    model, history = fit(noise, steps=3)
+    model, history = fit(noise, steps=12)
     assert history.settings["choice"][0].startswith("No kernel is tried: it would leave")
-    assert history.out_of_fold is None and history.records[-1].step == 3
-    model, _ = fit(waves(20), steps=3, callback=lambda *_: None)
+    assert history.out_of_fold is None and history.records[-1].step == 12
+    model, _ = fit(waves(20), steps=12, callback=lambda *_: None)
     assert not isinstance(model, mno.KernelMNO)
 
 

@@ -58,6 +58,12 @@ def test_all_take_the_scale_that_the_leader_s_trials_chose(seen):
         equal(member["tried"], (seen[0]["tried"][0], 30))
 
 
+def test_all_take_the_leader_s_choice_between_a_kernel_and_a_network(seen):
+    for member in seen:
+        assert "branches.runs" in "".join(member["chosen"][0])
+        equal(member["chosen"], seen[0]["chosen"])
+
+
 def test_a_signal_to_one_process_stops_all_and_they_resume_exactly(seen):
     for member in seen:
         assert "SIGTERM; step 13" in member["stopped"]

@@ -67,9 +67,8 @@ def test_bands_in_predict_and_evaluate(fitted, run):
     np.savez("test.npz", **arrays, mask=mask)
     run("predict model test.npz --out y.npz")
     y, low, high = (np.load("y.npz")[name] for name in ("y", "low", "high"))
-    np.testing.assert_allclose(
-        [high - y, y - low], [np.where(mask, float(fitted[0].bands.half_width), np.nan)] * 2
-    )
+    np.testing.assert_allclose(high - y, y - low)
+    assert (np.isnan(high) == ~mask).all() and np.nanstd(high - y) > 0
     inside, counts = ((low <= arrays["y"]) & (arrays["y"] <= high) & mask).sum(-1), mask.sum(-1)
     covered = pytest.approx((inside[counts > 0] / counts[counts > 0]).mean())
     report = json.loads(run("evaluate model test.npz --json").out)

@@ -32,7 +32,7 @@ def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Te
     assert model.bands is not None
     width, limit = model.bands.half_width.to(y), model.clip or math.inf
     if model.bands.widths is not None:
-        width = width * factors(model, model.bands.widths, inputs, y)
+        width = model.bands.widths.scale * factors(model, model.bands.widths, inputs, y)
     low, high = y - width, y + width
     if (scaling := model.scaling) is not None and isinstance(scaling.y, OutputScale):
         warped = warped_outputs(scaling, inputs, y)
@@ -50,9 +50,10 @@ def describe_bands(model: Surrogate) -> str:
         "amplitude": lambda width: f"+- {100 * width:.3g}% of the sample's amplitude",
     }
     kinds, names = model.scaling.output_kinds(), model.schema.titles("y")
-    widths = model.bands.half_width.tolist()
+    own = model.bands.widths
+    widths = (model.bands.half_width if own is None else own.scale).tolist()
     parts = (f"{forms[k](w)} for {n}" for k, w, n in zip(kinds, widths, names, strict=True))
     start = f"The {100 * model.bands.coverage:g}% bands are"
-    if model.bands.widths is None:
+    if own is None:
         return f"{start} the prediction {', '.join(parts)}."
     return f"{start} typically the prediction {', '.join(parts)}; each has a width of its own."

@@ -145,8 +145,8 @@ def _run(
     )
     if not writes:
         return 0
-    for name in ("inputs", "outputs") if arguments.quiet else ():
-        for reading in history.settings[name] or ():
+    for name in ("inputs", "outputs", "choice") if arguments.quiet else ():
+        for reading in history.settings.get(name) or ():
             print(printable(reading))
     save_run(model, history, folder, overwrite)
     checkpoint.unlink(missing_ok=True)
@@ -215,7 +215,7 @@ def save_run(model: Surrogate, history: History, folder: Path, overwrite: bool) 
         (folder / REPORT_FILE).unlink(missing_ok=True)
     last = history.records[-1]
     steps = f"Trained {last.step} steps in {last.seconds:.1f} s; step {history.best.step} was best."
-    print(steps if last.step else f"Fitted in {last.seconds:.1f} s.")
+    print(f"Fitted in {history.settings['elapsed']:.1f} s." if history.out_of_fold else steps)
     print(f"Wrote {folder / MODEL_FILE} and {folder / HISTORY_FILE}")
 
 

@@ -108,11 +108,12 @@ class Widths:
     profile: Tensor  # (P, C): the logarithm of the usual error near each point
     mean: Tensor  # (S, C): the mean output at the first S points, standardized
     cues: Tensor  # (3, F, C): each cue's floor, the logarithm of its usual size, and its power
+    scale: Tensor  # (C,): the half-width where every cue has its usual size
 
     def check(self, sizes: Sizes) -> None:
         channels, inputs = sizes["y"], (sizes["alpha"] or 0) + (sizes["u"] or 0)
         check_shapes(self, torch.float32, inputs=(None, inputs))
-        check_shapes(self, points=(None, sizes["x"]), mean=(None, channels))
+        check_shapes(self, points=(None, sizes["x"]), mean=(None, channels), scale=(channels,))
         check_shapes(self, profile=(len(self.points), channels), cues=(3, CUES, channels))
         if not (len(self.inputs) and 0 < len(self.mean) <= len(self.points)):
             raise ValueError("the widths of bands need training inputs and points")
@@ -122,7 +123,7 @@ class Widths:
 class Bands:
     """The prediction plus or minus `half_width`, on the scale of learning.
 
-    With `widths`, that is the typical width, and each prediction has a factor of its own.
+    With `widths`, each prediction has a width of its own instead, for the same coverage.
     """
 
     half_width: Tensor  # (C,), of `scaling.y.warped`, which is physical on a linear scale

@@ -121,21 +121,25 @@ def set_bands(
     """`calibrate` without its checks, for the samples from `reserve` or for `known` predictions."""
     ids, _ = _units(data, model.alpha_dim is not None)
     if constant or model.scaling is None:
-        widths, (scores, numbers) = None, _errors(model, data, samples)
+        widths, (sizes, numbers) = None, _errors(model, data, samples)
     else:
-        widths, scores, numbers = fit_widths(model, data, _spread_over(ids, samples), ids, known)
-        scores = scores * model.scaling.y.scale.cpu()
-    sizes = ids[numbers.unique()].bincount()
-    count, weights = (
-        int(sizes.count_nonzero()),
-        1 / (sizes[ids[numbers]] * numbers.bincount()[numbers]).double(),
-    )
-    ordered, order = scores.sort(0)
-    covered = weights[order].cumsum(0)  # in tasks
-    place = (covered < coverage * (count + 1) - 1e-9).sum(0, keepdim=True)
-    half_width = ordered.gather(0, place)[0]
+        widths, errors, scores = fit_widths(model, data, _spread_over(ids, samples), ids, known)
+        unit, numbers = model.scaling.y.scale.cpu(), errors.samples
+        widths = replace(widths, scale=unit * _quantile(scores, ids, numbers, coverage))
+        sizes = unit * errors.sizes
+    half_width, count = _quantile(sizes, ids, numbers, coverage), len(ids[numbers].unique())
     model.bands = Bands(half_width, float(coverage), count, fingerprint(model), widths)
     return model.bands
+
+
+def _quantile(scores: Tensor, ids: Tensor, samples: Tensor, coverage: float) -> Tensor:
+    """(C,) for scores (n, C) of these `samples`. Tasks weigh the same, and so do their samples."""
+    sizes = ids[samples.unique()].bincount()
+    weights = 1 / (sizes[ids[samples]] * samples.bincount()[samples]).double()
+    ordered, order = scores.sort(0)
+    goal = coverage * (int(sizes.count_nonzero()) + 1) - 1e-9
+    place = (weights[order].cumsum(0) < goal).sum(0, keepdim=True)
+    return ordered.gather(0, place.clamp(max=len(scores) - 1))[0]
 
 
 def _spread_over(ids: Tensor, samples: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def finish(
         model = model.pruned(options.density)
     model.statistics = _statistics(model, data, split) or model.statistics  # one task has none
     if held is not None and options.coverage is not None:
-        bands = set_bands(model, data, options.coverage, held)
+        bands = set_bands(model, data, options.coverage, held, constant=old_loss > 0)
         assert model.scaling is not None  # the old tasks have no labels left to calibrate on
         normal = statistics.NormalDist(sigma=BAND_MARGIN * old_loss**0.5 or sys.float_info.min)
         floor = normal.inv_cdf((1 + options.coverage) / 2) * model.scaling.y.scale.cpu()

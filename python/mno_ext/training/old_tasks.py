@@ -51,7 +51,7 @@ def old_samples(model: Surrogate, data: Dataset, train: Tensor) -> OldSamples | 
     rows = _varied(model, real, generator)
     known = ~_marked(rows, [each for each in Judge(model)(rows) if each.roles != ("x",)])
     some = random_part(bounded_part(data, train), COMPARED)
-    new, is_known, losses, smooth = _try_on(model, data, some)
+    new, is_known, losses, smooth = try_on(model, data, some)
     usual = UNKNOWN_LOSS if model.accuracy is None else model.accuracy.largest
     is_known &= _is_among(new, old := _places(model, real))
     is_off = is_known & (losses > FAR_WORSE * usual)
@@ -138,7 +138,7 @@ def _is_thin(places: Tensor, old: Tensor, new: Tensor, ratio: float) -> Tensor:
     return thin & (thin.double().mean() > NEARBY)
 
 
-def _try_on(model: Surrogate, data: Dataset, samples: Tensor) -> list[Tensor]:
+def try_on(model: Surrogate, data: Dataset, samples: Tensor) -> list[Tensor]:
     """Each sample's place, whether it is supported, its loss, and the part of that which
     neighbouring points share."""
     scaling = model.scaling

@@ -60,7 +60,7 @@ def _outline(model: Surrogate, data: Dataset, samples: Tensor) -> Widths:
     with evaluating(model):
         mean = widths.levels(model, some, call(model, some)).nan_to_num(0, 0, 0).mean(0)
     profile = mean.new_zeros(len(points), mean.shape[1])
-    return Widths(inputs, points, profile, mean, mean.new_zeros(3, CUES, mean.shape[1]))
+    return Widths(inputs, points, profile, mean, mean.new_zeros(3, CUES, mean.shape[1]), mean[0])
 
 
 def _gather(
@@ -125,9 +125,9 @@ def _powers(logs: Tensor, targets: Tensor, weights: Tensor, usual: Tensor, least
 
 def fit_widths(
     model: Surrogate, data: Dataset, samples: Tensor, ids: Tensor, known: OutOfFold | None
-) -> tuple[Widths, Tensor, Tensor]:
-    """The widths; and errors (n, C) over widths that their own task had no part in, with the
-    number of each one's sample."""
+) -> tuple[Widths, Errors, Tensor]:
+    """The widths but for their scale, the errors, and those over widths (n, C) that their own task
+    had no part in."""
     outline = _outline(model, data, samples)
     errors = _gather(model, data, samples, known, outline)
     tasks = ids[errors.samples].unique(return_inverse=True)[1]
@@ -164,6 +164,6 @@ def fit_widths(
     table = torch.stack([floors, centres, _powers(logs, targets, weights, usual, least)])
     return (
         replace(outline, profile=_profile(cells, near, relative).log(), cues=table),
+        errors,
         scores,
-        errors.samples,
     )

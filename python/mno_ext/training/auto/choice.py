@@ -24,15 +24,17 @@ from mno_ext.training.run import Run
 from mno_ext.training.skill import check_skill
 
 # Up to this many samples are few: a kernel is always tried, and every fold is scored.
-FEW = 400
+FEW, SOME = 400, 1500
 # Bands are calibrated on one fold only if it has this many tasks.
 AMPLE_UNITS = 40
-# On more samples, a kernel is tried if its forecast is below this share of the variation of y; or
-# below the second, if it cannot hold them all.
-PROMISING, PROMISING_IN_PART = 0.05, 0.005
+# A kernel is worth its time if it is forecast to leave less than this share of the variation of y.
+# Networks do best on many samples, and on inputs that lie on the output's grid.
+PROMISING = {"few": 0.15, "some": 0.3, "many": 0.05, "grid": 0.01, "too many": 0.005}
+LEAST_WORTH = 0.3  # seconds, below which none is tried
 NEAR_EXACT = 1e-3  # no network gets below this share
-# Shares of the budget: a kernel's when it is named and when it is not, and a network's trial.
-ALONE, BESIDE, TRIAL = 0.6, 0.35, 0.19
+# Shares of the budget: a kernel's when it is named, when it is not, and when it is unlikely to win;
+# and that of a network's trial.
+ALONE, BESIDE, TOKEN, TRIAL = 0.6, 0.35, 0.05, 0.19
 LEAST_TRIAL_STEPS, LEAST_TRIAL_SECONDS = 150, 1.5
 # A network lacks data, and not steps, if its validation loss is this many times its training loss.
 OVERFITTED = 4.0
@@ -84,33 +86,36 @@ def _kernel(job: Job, folds: list[Split], share: float, given: KernelMNO | None 
     return kernel
 
 
-def _why_no_kernel(job: Job) -> str | None:
+def _kernel_share(job: Job) -> float:
+    """Of the budget. It says why if there is none."""
     data, count = job.data, len(job.data.counted_samples())
-    if reason := obstacle(data):
-        return reason
-    if count <= FEW:
-        return None
+    if reason := "the budget is too short" if job.worth < LEAST_WORTH else obstacle(data):
+        job.say(f"No kernel is tried: {reason}.")
+        return 0.0
+    on_grid = data.shared_points and (data.alpha_dim or 0) + (data.u_dim or 0) > 12
+    if count <= FEW and not on_grid:
+        return BESIDE
     runs = min(count, affordable_runs(BESIDE * job.worth, data.sample_values, data.channels or 1))
     error = job.decide("forecast", lambda: forecast(data, split_data(data, job.options.seed), runs))
-    if error < (PROMISING if runs > count / 2 else PROMISING_IN_PART):
-        return None
-    return f"it would leave about {100 * error:.2g}% of the variation of y"
+    if count <= FEW:
+        return BESIDE if error < PROMISING["few"] else TOKEN
+    kind = "grid" if on_grid else "some" if count <= SOME else "many"
+    if error < PROMISING[kind if runs > count / 2 else "too many"]:
+        return BESIDE
+    job.say(f"No kernel is tried: it would leave about {100 * error:.2g}% of the variation of y.")
+    return 0.0
 
 
 def _auto(job: Job) -> tuple[Surrogate, History]:
     data, coverage, kernel = job.data, job.options.coverage, None
-    if reason := _why_no_kernel(job):
-        job.say(f"No kernel is tried: {reason}.")
+    if not (share := _kernel_share(job)):
         units = len((data.input_ids() if data.alpha is None else data.task_ids()).unique())
-        is_scarce = coverage and (
-            len(data) <= FEW or units * LARGEST_SHARE < tasks_needed(coverage)
-        )
-        if not is_scarce:
+        if not coverage or (len(data) > FEW and units * LARGEST_SHARE >= tasks_needed(coverage)):
             model, history = job.run("network", "auto", job.budget)
             return model, _with_notes(job, history)
     folds = _scored_folds(job)
-    if not reason:
-        kernel = _kernel(job, folds, BESIDE)
+    if share:
+        kernel = _kernel(job, folds, share)
         scores = Scores(data, kernel.samples)
         if (scores(kernel.y) <= NEAR_EXACT * scores.of_mean() + 1e-12).all():
             job.say("Chose the kernel: no network comes that close, so none is trained.")
@@ -165,8 +170,10 @@ def _networks(
         scored = scored if kernel is None else scored[torch.isin(scored, kernel.samples)]
         return job.network(name, model, split, share, scored)
 
-    needs_folds = job.options.coverage is not None and len(folds) > 1
-    single = folds[0] if job.options.coverage else split_data(job.data, job.options.seed)
+    coverage, first = job.options.coverage, folds[0].validation
+    units = len(units_of(job.data, folds[0])[first].unique())
+    needs_folds = coverage is not None and (len(job.data) <= FEW or units < tasks_needed(coverage))
+    single = folds[0] if coverage else split_data(job.data, job.options.seed)
     if kernel is not None and not torch.isin(single.validation, kernel.samples).any():
         single = folds[0]
     least = LEAST_TRIAL_STEPS if job.budget.seconds is None else LEAST_TRIAL_SECONDS / (1 - BESIDE)

@@ -101,6 +101,7 @@ def conclude(job: Job, result: Trained, folds: list[Split]) -> tuple[Surrogate, 
             "dropped": data.dropped.tolist() or None,
             "processes": job.processes.size,
             "device": str(job.device),
+            "elapsed": job.budget.elapsed(),
             "threads": torch.get_num_threads(),
         }
     )

@@ -11,12 +11,10 @@ from torch.nn.functional import pad
 from mno_ext.data import Dataset, Samples, Split
 from mno_ext.data.subsets import random_part
 from mno_ext.models import KernelMNO
-from mno_ext.models.datasets import output_chunks, warped_outputs
-from mno_ext.models.support.judging import Judge
 from mno_ext.training.kernel.building import Built, build
 from mno_ext.training.kernel.effort import affordable_runs
 from mno_ext.training.kernel.features import standardized_inputs
-from mno_ext.training.old_tasks import COMPARED, FAR_WORSE, OVERLAP, least_loss
+from mno_ext.training.old_tasks import COMPARED, FAR_WORSE, OVERLAP, try_on
 from mno_ext.training.skill import FitWarning
 
 SAME = 1e-5  # standardized inputs this close are those of one run
@@ -25,21 +23,10 @@ LEAST_LOSS = 1e-5  # a smaller loss is no measure of what would contradict a mod
 
 def contradicts(model: KernelMNO, data: Dataset) -> bool:
     """Whether most runs that the model supports have far other outputs. If so, it warns."""
-    assert model.scaling is not None
-    judge, losses = Judge(model), []
     samples = random_part(data.counted_samples(), COMPARED)
-    for numbers, chunk, predicted in output_chunks(model, data, samples):
-        assert chunk.y is not None
-        ours, theirs = (warped_outputs(model.scaling, chunk, y) for y in (predicted, chunk.y))
-        errors = (ours - theirs) / model.scaling.y.scale.cpu()
-        errors = errors if chunk.mask is None else errors.where(chunk.mask[..., None], torch.nan)
-        known = torch.ones(len(numbers), dtype=torch.bool)
-        for finding in judge(chunk):
-            known &= ~finding.rows
-        losses.append(errors.square().nanmean((1, 2))[known])
-    loss = torch.cat(losses)
-    limit = FAR_WORSE * max(LEAST_LOSS, least_loss(model))
-    if len(loss) < OVERLAP * len(samples) or not loss.median() > limit:
+    _, is_known, _, smooth = try_on(model, data, samples)  # noise contradicts nothing
+    limit = FAR_WORSE * max(LEAST_LOSS, model.accuracy.largest if model.accuracy else 0)
+    if is_known.sum() < OVERLAP * len(samples) or not smooth[is_known].median() > limit:
         return False
     warnings.warn(
         "the new data gives other outputs for tasks that the model knows, so the model learns the "
