@@ -37,7 +37,7 @@ def main() -> None:
         )
         models = (
             mno.load(arguments.model),
-            mno.fit(few, **options),
+            mno.fit(few, "separable", **options),
             mno.fit(few, mno.load(arguments.model), forget=True, **options),
             mno.fit(few, mno.load(arguments.model), **options),
         )

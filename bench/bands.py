@@ -28,7 +28,8 @@ def main() -> None:
         shares = []
         for _ in range(arguments.splits):
             order = torch.randperm(TASKS)
-            bands = calibrate(model, data, 0.9, samples.view(TASKS, -1)[order[:count]].flatten())
+            chosen = samples.view(TASKS, -1)[order[:count]].flatten()
+            bands = calibrate(model, data, 0.9, chosen, constant=True)
             shares.append(float((errors[order[count:]] <= bands.half_width).float().mean()))
         summary = sum(shares) / len(shares), min(shares), max(shares)
         print_row(count, *(f"{share:.1%}" for share in summary))

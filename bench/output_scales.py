@@ -28,7 +28,8 @@ def main() -> None:
     for name, case in PROBLEMS.items():
         train, test = mno.Dataset(**case(400, 0)), mno.Dataset(**case(200, 1))
         models = [
-            mno.fit(train, steps=steps, output_scale=s, progress=False) for s in ("linear", "auto")
+            mno.fit(train, "separable", steps=steps, output_scale=s, progress=False)
+            for s in ("linear", "auto")
         ]
         linear, chosen = (100 * mno.evaluate(each, test).relative_l2["mean"] for each in models)
         print(

@@ -41,7 +41,7 @@ def write_family(path: Path, tasks: int, seed: int) -> None:
 def train(path: Path, test: Path, steps: int, in_memory: bool) -> tuple[str, ...]:
     data = mno.load_data(path, in_memory=in_memory)
     start, start_cpu = time.perf_counter(), time.process_time()
-    model, history = fit_with_history(data, steps=steps, progress=False)
+    model, history = fit_with_history(data, "separable", steps=steps, progress=False)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - start_cpu
     first, last = history.records[0], history.records[-1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

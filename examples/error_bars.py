@@ -16,12 +16,12 @@ def main() -> None:
     torch.manual_seed(0)
     small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
     model = mno.fit(oscillators(140), steps=300, coverage=0.9, progress=False, **small)
-    bands = model.bands  # calibrated on tasks that were kept out of training
 
     test = oscillators(200)
-    band = mno.predict_band(model, test)
+    band = mno.predict_band(model, test)  # calibrated on tasks that were kept out of training
     share = ((band.low <= test.y) & (test.y <= band.high)).float().mean()
-    print(f"Bands of +-{bands.half_width.item():.2g} cover {share:.1%} of the points of new tasks.")
+    width = (band.high - band.low).median() / 2
+    print(f"Bands of about +-{width:.2g} cover {share:.1%} of the points of new tasks.")
 
 
 if __name__ == "__main__":

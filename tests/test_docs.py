@@ -87,3 +87,8 @@ def test_relative_links_resolve(page):
         ):
             broken.append(link)
     assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text("utf-8")))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}

@@ -97,7 +97,8 @@ def test_the_readmes_commands_run_on_a_matlab_file(
     rng, x = np.random.default_rng(0), np.linspace(0, 1, 16)
     nu, u0 = rng.uniform(1, 2, 40), np.sin(np.pi * x)[:, None] * rng.uniform(1, 2, 40)
     savemat("runs.mat", {"nu": nu, "x": x, "u0": u0, "usol": u0 * np.exp(-nu)})
-    _, inspecting, training, evaluating = command_lines(PAGES[0])  # the demo has its own test
+    lines = list(command_lines(PAGES[0]))  # the demo and the meshes have their own tests
+    inspecting, training, evaluating = lines[-3:]
     assert main(inspecting) == 0
     proposed = re.search(r"mno (convert .*)", capsys.readouterr().out)[1]
     for changes in ([], ["--out", "test.npz"]):

@@ -41,8 +41,8 @@ def runs(folder):
 
 def bands(folder):
     figure, axes = plt.subplots(1, 4, figsize=(9, 2.8), layout="constrained")
-    for axis, path in zip(axes, sorted(folder.glob("checked_*.vtu")), strict=False):
-        mesh = meshio.read(path)
+    for number, axis in enumerate(axes):
+        mesh = meshio.read(folder / f"checked_run_{number:03}.vtu")
         line = np.isclose(mesh.points[:, 0], 50)  # across the river, halfway down
         y, low, high, true = (
             mesh.point_data[f"concentration{kind}"][line] for kind in ("", "_low", "_high", "_true")
@@ -51,7 +51,7 @@ def bands(folder):
         axis.fill_between(across, low, high, color=BLUE, alpha=0.25, lw=0, label="90% band")
         axis.plot(across, y, color=BLUE, lw=1, label="model")
         axis.plot(across, true, "k.", ms=4, label="solver")
-        axis.set_title(path.stem.removeprefix("checked_"), fontsize=10)
+        axis.set_title(f"run_{number:03}", fontsize=10)
     axes[0].set_ylabel("concentration")
     axes[0].legend(frameon=False, fontsize=9)
     figure.supxlabel("metres from the right bank", fontsize=10)
