@@ -93,7 +93,7 @@ def test_two_files_may_not_be_one_run():
 def test_the_proposal_joins_by_name_and_the_model_reads_either_file(mno_shell, any_model_will_do):
     files = reactor()
     (command,) = inspect(files).commands
-    assert "--alpha T_in U --x 'z[point]' 'r[point]' --y 'T[point]'" in command
+    assert "--alpha T_in U --x z r --y T cA w --key case" in command
     mno_shell(command.removeprefix("mno "))
     assert_paired(mno.load_data("data-mno.npz"))
     mno_shell.train("data-mno.npz", steps=2, more="--model separable")

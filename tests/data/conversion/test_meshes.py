@@ -113,6 +113,17 @@ def test_what_is_refused(mno_shell):
     assert "give --alpha or --u" in mno_shell("convert k1.vtu --y T --out data.npz", status=1)
 
 
+def test_a_legacy_grid_of_the_newest_version(mno_shell):
+    for k in (1, 2):
+        Path(f"k{k}.vtk").write_text(
+            "# vtk DataFile Version 5.1\ngrid\nASCII\nDATASET STRUCTURED_POINTS\nDIMENSIONS 3 2 1\n"
+            "SPACING 1 2 1\nORIGIN 0 0 0\nPOINT_DATA 6\nSCALARS wall%20T float\n"
+            f"LOOKUP_TABLE default\n0 1 2 3 4 {k}\n"
+        )
+    data = converted(mno_shell, "k1.vtk k2.vtk --alpha filename@k --y 'wall T'")
+    assert data.x[-1].tolist() == [2, 2] and data.y[:, -1].tolist() == [1, 2]
+
+
 def test_real_legacy_files(mno_shell, public_data, any_model_will_do):
     first, second = sorted((public_data / "ezyrb").glob("*.vtk"))
     data = converted(mno_shell, f"{first} {second} --alpha filename@matlab --y Pressure Velocity")
@@ -136,7 +147,7 @@ def test_the_proposal_names_the_roles_or_says_that_it_cannot(mno_shell):
         mesh.point_data["w0"] = mesh.point_data.pop("load")
         meshio.write(file, mesh)
     found = inspect(files)
-    assert not found.commands and "--key name --alpha span k" in found.notes[0]
+    assert not found.commands and "--key name --alpha span k --u '<given>'" in found.template
 
 
 def channel(rng):

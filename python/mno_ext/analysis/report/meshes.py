@@ -17,6 +17,7 @@ from mno_ext.data.geometry.skin import facets
 from mno_ext.schema import Schema
 
 MAX_TRIANGLES = {2: 500_000, 3: 40_000}  # by dimension: about a second for each picture
+_WIDE = 0.7  # a domain that is lower than this for its width has its colour bar below
 _OUTLINED = 3000  # the edges of more triangles would hide the field
 
 
@@ -68,7 +69,8 @@ def _flat(
     width, height = np.ptp(nodes, axis=0)
     axes.margins(0)
     axes.set_aspect("equal" if 1 / THINNEST < height / width < THINNEST else "auto")
-    axes.figure.colorbar(drawn, ax=axes)
+    side = {"location": "bottom", "pad": 0.25} if height < _WIDE * width else {}
+    axes.figure.colorbar(drawn, ax=axes, **side)
 
 
 def _solid(

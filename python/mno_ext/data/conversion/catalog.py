@@ -161,7 +161,8 @@ class Catalog:
                 for m in self.find(self.resolve(whole) or whole)
             ]
         if not matches:
-            names = dict.fromkeys(other for arrays in self.arrays.values() for other in arrays)
+            held = self.arrays.values()
+            names = dict.fromkeys(other for each in held for other in each if each[other].listed)
             problems = [
                 f"; {other} {array.problem}"
                 for arrays in self.arrays.values()

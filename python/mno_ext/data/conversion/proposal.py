@@ -3,7 +3,7 @@
 import os
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -93,7 +93,9 @@ def inspect(
                 result.layout = "a standard layout, but training will stop at the bad runs below"
                 result.notes += flaws
             return result
-        elif (not is_standard or doubts) and (recognised := _recognised(contents, result)):
+        elif (not is_standard or doubts) and (
+            recognised := _recognised(contents, result, converting)
+        ):
             result.layout, reading = recognised
             result.commands.append(converting([*as_arguments(reading.specs), *reading.options]))
             result.notes += _notes(contents, reading)
@@ -101,7 +103,7 @@ def inspect(
             result.arrays = [row for row in result.arrays if row[0] not in describing]
             if "--mask-missing" in reading.options or any(s.role == "mask" for s in reading.specs):
                 return result
-        else:
+        elif not result.template:
             result.template = converting(_BLANKS)
             result.notes += _hints(contents)
             if is_standard:
@@ -113,11 +115,14 @@ def inspect(
     return result
 
 
-def _recognised(contents: Contents, result: Inspection) -> tuple[str, Reading] | None:
+def _recognised(
+    contents: Contents, result: Inspection, converting: Callable[[Sequence[str]], str]
+) -> tuple[str, Reading] | None:
     try:
         return recognise(contents)
     except Doubt as doubt:
         result.notes.append(str(doubt))
+        result.template = converting(doubt.words) if doubt.words else None
         return None
 
 

@@ -241,17 +241,18 @@ class _Reading:
     def _of(self, *roles: str) -> list[Spec]:
         return [spec for spec in self.specs if spec.role in roles]
 
-    def _lacking(self, name: str, role: str) -> _Lacking:
-        shown = [other for other in self.arrays if "@" not in other]
+    def _lacking(self, name: str, role: str, others: Sequence[str] = ()) -> _Lacking:
+        shown = [other for other, array in self.arrays.items() if array.listed and "@" not in other]
         holds = f"; there are {listed(shown)}" if shown else ""
+        more = f", and also {', '.join(others)}" * bool(others)
         remedy = {"y": "it is an output"}.get(role, "give it in the data, or with --set")
-        return _Lacking(f"the model needs {name}, which is missing; {remedy}{holds}")
+        return _Lacking(f"the model needs {name}, which is missing{more}; {remedy}{holds}")
 
     def _find_arrays(
         self, catalog: Catalog, request: Request, gives: Mapping[str, Sequence[str]]
     ) -> None:
         """Those of the training request that the files hold and that no set value replaces."""
-        self.rename, absent = dict(request.rename), dict[str, str]()
+        self.rename, absent = dict(request.rename), dict[str, list[str]]()
         asked = [(role, text) for role in ARRAY_ROLES for text in getattr(request, role)]
         for role, text in asked:
             spec = Spec(role, text) if text in self.arrays else parse_spec(role, text)
@@ -264,7 +265,7 @@ class _Reading:
                 times = np.array((self.schema.reading or {})["times"])  # a mesh with no series
                 self.values = dict.fromkeys(given, times) | dict(self.values)
             if name is None or is_set:
-                absent.setdefault("set" if is_set else role, spec.name)
+                absent.setdefault("set" if is_set else role, []).append(spec.name)
                 if name and role == "x" and ROW not in spec.axis_names:  # it still places sensors
                     self.specs.append(replace(spec, role=SENSORS_AT, name=name))
                 continue
@@ -274,11 +275,11 @@ class _Reading:
                 self.labels[name] = request.labels[spec.name]
         for role in (*INPUTS, *("y", "x") * self.needs_outputs):
             if role in absent:
-                raise self._lacking(absent[role], role)
+                raise self._lacking(absent[role][0], role, absent[role][1:])
         unread = [name for name in self.schema.columns("x") if name not in self.coordinates]
         has_rows = any(ROW in spec.axis_names for spec in self._of("x"))
         if any(ROW in spec.axis_names for spec in self.specs) and not has_rows:
-            raise self._lacking(absent.get("x", "a coordinate"), "x")
+            raise self._lacking(absent.get("x", ["a coordinate"])[0], "x")
         for name in set(unread) - self.values.keys():
             if find_name(name, self._unread_columns()):
                 raise _Lacking(f"the table has a column {name}, unlike the training files")

@@ -67,7 +67,7 @@ def _plain(mesh: Any, spelt: Callable[[str], str]) -> Any:
 
     return meshio.Mesh(
         np.pad(flat(mesh.points), [(0, 0), (0, 3 - mesh.points.shape[1])]),
-        mesh.cells,
+        mesh.cells or [("vertex", np.arange(len(mesh.points))[:, None])],
         {spelt(name): flat(values) for name, values in mesh.point_data.items()},
-        {spelt(name): list(map(flat, blocks)) for name, blocks in mesh.cell_data.items()},
+        {spelt(name): list(map(flat, blocks)) for name, blocks in mesh.cell_data.items() if blocks},
     )

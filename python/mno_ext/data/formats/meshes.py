@@ -6,6 +6,7 @@ coordinates are `points/x` to `points/z`, the cells' centres `cells/x` to `cells
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -83,7 +84,12 @@ def open_mesh(path: Path) -> tuple[list[float] | None, list[Any]]:
     if suffix == ".vtu":  # meshio.read would end the process on a damaged file
         return None, [meshio.vtu.read(str(path))]
     if suffix == ".vtk":
-        mesh = meshio.vtk.read(str(path))
+        with path.open("rb") as file:
+            is_grid = re.search(rb"DATASET\s+(STRUCTURED|RECTILINEAR)", file.read(1024))
+            file.seek(0)
+            # meshio fails on grids in version 5.1, which writes them as 4.2 does.
+            is_grid = is_grid and file.readline().startswith(b"# vtk DataFile Version 5")
+            mesh = meshio.vtk._vtk_42.read(file) if is_grid else meshio.vtk.read(str(path))
         mesh.point_data, mesh.cell_data = (  # the format writes a space as %20
             {unquote(name): values for name, values in each.items()}
             for each in (mesh.point_data, mesh.cell_data)

@@ -26,7 +26,14 @@ _FLAT = 1e-6
 
 
 class Doubt(Exception):
-    """The layout is known, but the files leave something open. The message tells the user what."""
+    """The layout is known, but the files leave something open. The message tells the user what.
+
+    `words` are the options of `mno convert`, with blanks for only that.
+    """
+
+    def __init__(self, message: str, words: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.words = words
 
 
 @dataclass

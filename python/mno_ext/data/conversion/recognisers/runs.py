@@ -56,7 +56,7 @@ def meshes(contents: Contents) -> Reading | None:
     stated = {name: _read(name, held) for name in numbers if all(name in each for each in held)}
     stated = {name: np.hstack(values) for name, values in stated.items() if _differ(values)}
     reading.specs += [Spec("x" if name in _STEP else "alpha", name) for name in stated]
-    _add_fields(reading, fields, held, None)
+    _add_fields(reading, fields, held)
     if len(runs) == len(contents.sources):
         has_inputs = any(each.role == "u" for each in reading.specs)
         add_parameters(reading, contents, list(stated.values()), complete=has_inputs)
@@ -82,8 +82,8 @@ def point_tables(contents: Contents) -> Reading | None:
     fields = [name for name in usual if name not in x]
     if not (x := [name for name in x or shared if np.ptp(held[0][name].read()) > 0]):
         return None
-    reading.specs += [spec("x", name, "point") for name in x]
-    _add_fields(reading, [name for name in fields if name not in x], held, "point")
+    reading.specs += [Spec("x", name) for name in x]
+    _add_fields(reading, [name for name in fields if name not in x], held)
     return reading
 
 
@@ -173,9 +173,7 @@ def _parameters(contents: Contents, runs: Sequence[Source]) -> Reading | None:
     return reading
 
 
-def _add_fields(
-    reading: Reading, names: Sequence[str], held: Sequence[Arrays], axis: str | None
-) -> None:
+def _add_fields(reading: Reading, names: Sequence[str], held: Sequence[Arrays]) -> None:
     """Their names have to tell inputs from outputs, unless only one is left to be the output."""
     names = [name for name in names if all(name in arrays for arrays in held)]
     names = [name for name in names if name.removeprefix("cells/") not in set(names) - {name}]
@@ -185,12 +183,12 @@ def _add_fields(
     outputs = [name for name in used if name not in inputs]
     unknown = [name for name in outputs if not _OUTPUT.fullmatch(word(name))]
     if not outputs or (unknown and len(outputs) > 1):
-        known = shlex.join([*reading.options, *as_arguments(reading.specs)])
         raise Doubt(
-            f"The names do not tell which of {', '.join(used or names)} the solver was given "
-            "(--u), and which it found (--y)." + f" The rest is: {known}" * bool(known)
+            f"The names do not tell which of {', '.join(used or names)} the solver was given, and "
+            "which it found. Leave out --u if it was given none.",
+            [*reading.options, *as_arguments(reading.specs), "--u", "<given>", "--y", "<found>"],
         )
     for role, chosen in (("u", inputs), ("y", outputs)):
-        reading.specs += [spec(role, name, axis) if axis else Spec(role, name) for name in chosen]
+        reading.specs += [Spec(role, name) for name in chosen]
     if unused := [name for name in names if name not in used]:
         reading.notes.append(f"Not used, being marks or the same in all runs: {', '.join(unused)}.")
