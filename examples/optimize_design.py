@@ -21,7 +21,9 @@ def solver(design: torch.Tensor) -> torch.Tensor:
 
 def main() -> None:
     runs = LOW + (HIGH - LOW) * torch.quasirandom.SobolEngine(2, True, seed=0).draw(32)
-    model = mno.fit(mno.Dataset(alpha=runs, x=X, y=solver(runs)), "kernel", progress=False)
+    model = mno.fit(
+        mno.Dataset(alpha=runs, x=X, y=solver(runs)), "kernel", seconds=2, progress=False
+    )
 
     def design(unit: torch.Tensor) -> torch.Tensor:
         """The search runs in the unit square, where a step means the same along both axes."""

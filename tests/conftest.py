@@ -49,3 +49,8 @@ def public_data():
 def any_model_will_do(monkeypatch):
     """For tests that train a step or two, after which `mno train` would report a failure."""
     monkeypatch.setattr("mno_ext.training.run.check_skill", lambda *_: True)
+
+
+@pytest.fixture(autouse=True)
+def quick_kernel_baseline(monkeypatch):
+    monkeypatch.setattr("mno_ext.analysis.report.baselines.KERNEL_SECONDS", 0.5)

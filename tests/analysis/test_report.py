@@ -19,11 +19,6 @@ from mno_ext.training import fit_with_history
 from mno_ext.training.scaling import fit_scaling
 
 
-@pytest.fixture(autouse=True)
-def quick_kernel(monkeypatch):
-    monkeypatch.setattr("mno_ext.analysis.report.baselines.KERNEL_SECONDS", 0.5)
-
-
 def grid(*sizes):
     axes = np.meshgrid(*(np.linspace(0, 1, size) for size in sizes), indexing="ij")
     return np.stack(axes, -1).reshape(-1, len(sizes))

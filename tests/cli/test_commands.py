@@ -125,7 +125,7 @@ def test_the_module_runs_without_matplotlib_or_a_traceback():
 
 
 def test_training_leaves_a_report_and_survives_its_failure(run, monkeypatch):
-    verdict = run("train data.npz --out run --steps 2").out.splitlines()[-1]
+    verdict = run("train data.npz --out run --steps 2 --model separable").out.splitlines()[-1]
     assert verdict.startswith("A baseline beats the model")
     assert verdict in Path("run/report.html").read_text("utf-8")
     run("train data.npz --out run --steps 2 --overwrite --no-report")
