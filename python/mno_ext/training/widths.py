@@ -70,6 +70,12 @@ def _gather(
     generator, parts = torch.Generator().manual_seed(0), []
     for numbers, chunk, predicted in held_out_chunks(model, data, samples, known):
         assert chunk.y is not None
+        if chunk.x.ndim == 2 and chunk.mask is None and data.points > POINTS:
+            some = torch.randperm(data.points, generator=generator)[:POINTS]
+            chunk, predicted = (
+                chunk._replace(x=chunk.x[some], y=chunk.y[:, some]),
+                predicted[:, some],
+            )
         mask = (
             torch.ones(predicted.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
         )

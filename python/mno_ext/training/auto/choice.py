@@ -29,13 +29,14 @@ FEW, SOME = 400, 1500
 AMPLE_UNITS = 40
 # A kernel is worth its time if it is forecast to leave less than this share of the variation of y.
 # Networks do best on many samples, and on inputs that lie on the output's grid.
-PROMISING = {"few": 0.15, "some": 0.3, "many": 0.05, "grid": 0.01, "too many": 0.005}
+PROMISING = {"few": 0.15, "some": 0.3, "many": 0.05, "grid": 0.01, "too many": 0.002}
 LEAST_WORTH = 0.3  # seconds, below which none is tried
 NEAR_EXACT = 1e-3  # no network gets below this share
 # Shares of the budget: a kernel's when it is named, when it is not, and when it is unlikely to win;
 # and that of a network's trial.
 ALONE, BESIDE, TOKEN, TRIAL = 0.6, 0.35, 0.05, 0.19
 LEAST_TRIAL_STEPS, LEAST_TRIAL_SECONDS = 150, 1.5
+TELLING_STEPS = 100  # a trial that took fewer rules nothing out
 # A network lacks data, and not steps, if its validation loss is this many times its training loss.
 OVERFITTED = 4.0
 # It is given up with this many times the kernel's error: if it lacks data, and if it lacks steps.
@@ -96,6 +97,11 @@ def _kernel_share(job: Job) -> float:
     if count <= FEW and not on_grid:
         return BESIDE
     runs = min(count, affordable_runs(BESIDE * job.worth, data.sample_values, data.channels or 1))
+    if on_grid and runs <= count / 2 and count > FEW:
+        job.say(
+            f"No kernel is tried: it could hold only {runs:,} of {count:,} samples in the time."
+        )
+        return 0.0
     error = job.decide("forecast", lambda: forecast(data, split_data(data, job.options.seed), runs))
     if count <= FEW:
         return BESIDE if error < PROMISING["few"] else TOKEN
@@ -182,7 +188,7 @@ def _networks(
     trial = train("fold 0", "auto", folds[0], TRIAL)
     last = trial.records[-1]
     lacks_data = min(r.validation_loss for r in trial.records) > OVERFITTED * last.train_loss
-    if kernel is not None:
+    if kernel is not None and last.step >= TELLING_STEPS:
         scores = Scores(job.data, trial.samples)
         if (scores(trial.y) >= HOPELESS[lacks_data] * scores(kernel.at(trial.samples))).all():
             return [trial], None

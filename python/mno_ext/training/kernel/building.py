@@ -29,6 +29,7 @@ from mno_ext.training.output_choice import KINDS, SIGNS
 from mno_ext.training.scaling import fit_scaling
 
 MOST_MODES, TRIAL_POINTS, FEWEST_NODES = 256, 512, 256
+FEWEST_SCORED, SCORED_VALUES = 128, 1 << 20  # bound the runs of a fold that are predicted
 # Another scale must have this share of the plain one's error, since a trial is noisy.
 MARGIN = 0.97
 # A mesh is followed if the inputs leave at most this share of its motion unexplained.
@@ -97,7 +98,10 @@ def _rows_of(data: Dataset, splits: Sequence[Split], samples: Tensor) -> list[Fo
         blocks = units_of(data, split)[samples].unique(return_inverse=True)[1]
         if split.held_out == "tasks and inputs":  # a run is new only without both
             blocks = (blocks + 1).where(train, 0)
-        folds.append(Fold(train.nonzero()[:, 0], scored.nonzero()[:, 0], blocks))
+        some = random_part(
+            scored.nonzero()[:, 0], max(FEWEST_SCORED, SCORED_VALUES // data.sample_values)
+        )
+        folds.append(Fold(train.nonzero()[:, 0], some, blocks))
     return folds
 
 
@@ -127,7 +131,7 @@ def build(
         FEWEST_NODES, int(max(0.5, 0.25 * seconds) / effort.TRANSFER_SECONDS / len(samples))
     )
     runs = on_one_mesh(rows, scaling.x, nodes, partial(follows, z, groups, blocks))
-    left = seconds - 1.5e-7 * runs.y.numel()
+    left = seconds - effort.VALUE_SECONDS * runs.y.numel()
     if not data.shared_points:
         asked = sum(len(fold.scored) for fold in folds) * data.points
         left -= effort.TRANSFER_SECONDS * (asked + runs.y[..., 0].numel() * (runs.moved is None))

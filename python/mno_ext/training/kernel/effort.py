@@ -17,6 +17,7 @@ MODE_GROUPS = (1, 2, 3, 5, 9)  # the modes at which a new kernel starts, after t
 MOST_FACTORS, MOST_CHANNELS = 16, 8  # with more channels, all share their kernels
 MOST_RUNS, FEWEST_RUNS = 4000, 256
 MOST_VALUES = 1 << 25  # of y, unless that would leave fewer runs
+VALUE_SECONDS = 2.5e-7  # to scale one value of y, and find its part in the modes
 TRANSFER_SECONDS = 1e-5  # to move one value between meshes
 
 
@@ -26,7 +27,7 @@ def evaluation_seconds(rows: int, factors: int = 1, columns: int = 0) -> float:
 
 
 def solving_seconds(rows: int, factors: int = 1) -> float:
-    return 1e-3 + rows**2 * (2e-8 + 2.5e-8 * factors) + 5e-11 * rows**3
+    return 1e-3 + rows**2 * (3e-8 + 4e-8 * factors) + 9e-11 * rows**3
 
 
 def affordable_runs(seconds: float, values: int, channels: int) -> int:
@@ -35,7 +36,7 @@ def affordable_runs(seconds: float, values: int, channels: int) -> int:
     count = min(MOST_RUNS, MOST_VALUES // values)
     while (
         count > FEWEST_RUNS
-        and terms * solving_seconds(count) + 1.5e-7 * count * values > 0.4 * seconds
+        and terms * solving_seconds(count) + VALUE_SECONDS * count * values > 0.5 * seconds
     ):
         count = int(0.9 * count)
     return max(count, FEWEST_RUNS)

@@ -4,6 +4,7 @@ Settings are tuned without a fold. Each of its runs is then predicted from all t
 has a closed form. So no run helps to predict itself, and hardly any data is withheld from it.
 """
 
+import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -147,6 +148,9 @@ def average(
         variances.append(torch.zeros_like(errors[-1][..., 0]))
         fitted = [[] for _ in plan.members]
         for index, member in enumerate(tuned_on(fold.train)):
+            if index and final is None and time.perf_counter() > clock.deadline:
+                errors[-1], variances[-1] = errors[-1][:index], variances[-1][:index]
+                break
             for tuned in member:
                 term, precision = _solve(z, coefficients, tuned)
                 error, variance = left_out(precision, term.theta.flatten(1), fold)

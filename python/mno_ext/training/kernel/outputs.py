@@ -6,12 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mno_ext.data.subsets import random_part
 from mno_ext.models import warp
 from mno_ext.training.decades import NOISE, ZERO
 from mno_ext.training.kernel.features import principal_components
 from mno_ext.training.outputs import DEEP_KNEE
 
 _NEGLIGIBLE = 1e-8  # a mode's spread, relative to the channel's
+_VALUES = 1 << 20  # that show a typical size
 # Below these ratios of the largest value or size to the least, another scale changes nothing.
 LOG_RATIO, SIZE_RATIO = 1.2, 1.5
 
@@ -40,7 +42,8 @@ def possible_scales(y: Tensor, wanted: str, name: str) -> list[Scale]:
     if (low := y.min()) == (high := y.max()):
         return [Scale()]
     peaks = magnitudes.amax(1, keepdim=True)
-    typical = float(magnitudes[magnitudes > NOISE * peaks].median())
+    some = random_part(peaks[:, 0].nonzero()[:, 0], max(1, _VALUES // y.shape[1]))
+    typical = float(magnitudes[some][magnitudes[some] > NOISE * peaks[some]].median())
     is_strict = low.sign() == high.sign() and bool((magnitudes > ZERO * peaks).all())
     logs = [Scale(DEEP_KNEE * typical if is_strict else typical / 30)]
     sized = [Scale(0.0, True)] if y.shape[1] > 1 and sizes.min() > 0 else []
