@@ -55,6 +55,28 @@ class _SharedPoints:
         return self.x.narrow(0, start, self.window), rows(self.y), mask
 
 
+class _Frames:
+    """Shared points in whole frames (K, S), of which each sample gives its own few."""
+
+    STRIDE = (5**0.5 - 1) / 2  # spreads the frames of a batch evenly
+
+    def __init__(self, x: Tensor, y: Tensor, mask: Tensor | None, count: int) -> None:
+        self.x, self.y, self.mask, self.count = x, y, mask, count
+
+    def take(self, samples: Tensor, offset: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self.count == len(self.x):
+            mask = None if self.mask is None else self.mask[samples].flatten(2)
+            return self.x.flatten(0, 1), self.y[samples].flatten(2, 3), mask
+        # A sweep has no offset, and must not repeat the same few frames in each of its batches.
+        turns = torch.arange(samples.numel(), device=samples.device).view_as(samples)
+        turns = (turns if offset else samples)[..., None] * self.count
+        turns = turns + torch.arange(self.count, device=samples.device)
+        shares = (turns * self.STRIDE + offset % (1 << 20) / (1 << 20)) % 1
+        at = samples[..., None], (shares * len(self.x)).long() % len(self.x)
+        mask = None if self.mask is None else self.mask[at].flatten(2)
+        return self.x[at[1]].flatten(2, 3), self.y[at].flatten(2, 3), mask
+
+
 class _OwnPoints:
     """Each sample's points end to end, without padding. Every sample gives equally many."""
 
@@ -83,7 +105,9 @@ class Batches:
         device: torch.device,
         dtype: torch.dtype,
         targets: Targets = lambda chunk: chunk.y,
+        frames: Tensor | None = None,
     ) -> None:
+        """`frames` (K, S) groups the numbers of shared points, for batches of whole groups."""
         self.data, self.standardize, self.device, self.dtype = data, standardize, device, dtype
         self.targets, self.rng = targets, np.random.default_rng(seed)
         tasks, order = data.task_ids()[samples].sort(stable=True)
@@ -93,8 +117,11 @@ class Batches:
         self.alpha = None if data.alpha is None else self._stage_input("alpha", samples)
         self.u = None if data.u is None else self._stage_input("u", samples)
         shuffled = torch.from_numpy(self.rng.permutation(data.points))
-        self.points: _SharedPoints | _OwnPoints
-        if keeps_shared_points(data):
+        self.points: _SharedPoints | _Frames | _OwnPoints
+        if frames is not None:
+            self.points = self._stage_frames(samples, frames, shape.points)
+            weights = np.ones(len(samples))
+        elif keeps_shared_points(data):
             self.points = self._stage_shared_points(samples, shuffled, shape.points)
             # A masked mean weighs a sample by its points; drawing it less often undoes that.
             weights = 1 / counts.numpy()
@@ -161,9 +188,21 @@ class Batches:
         return self._stage(name, pieces, len(samples))
 
     def _stage_shared_points(self, samples: Tensor, order: Tensor, window: int) -> _SharedPoints:
-        data, count = self.data, self.data.points
+        count = self.data.points
         if window < count:  # repeat the start, so that a window may run past the end
             order = torch.cat([order, order[:window]])
+        return _SharedPoints(*self._stage_in_order(samples, order), count, min(window, count))
+
+    def _stage_frames(self, samples: Tensor, frames: Tensor, points: int) -> _Frames:
+        x, y, mask = self._stage_in_order(samples, frames.flatten())
+        mask = None if mask is None else mask.unflatten(1, frames.shape)
+        count = min(len(frames), max(1, points // frames.shape[1]))
+        return _Frames(x.unflatten(0, frames.shape), y.unflatten(1, frames.shape), mask, count)
+
+    def _stage_in_order(
+        self, samples: Tensor, order: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        data = self.data
         x = self._stage("x", iter([data.x[order]]), len(order))
         pieces = (self.targets(chunk)[:, order] for chunk in data.chunks(samples))
         y = self._stage("y", pieces, len(samples))
@@ -173,7 +212,7 @@ class Batches:
             mask = torch.cat(masks)[:, order].to(self.device)
             x[~mask.any(0)] = 0
             y[~mask] = 0
-        return _SharedPoints(x, y, mask, count, min(window, count))
+        return x, y, mask
 
     def _stage_own_points(
         self, samples: Tensor, order: Tensor, counts: Tensor, window: int

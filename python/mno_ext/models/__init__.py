@@ -13,6 +13,7 @@ from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, OutputScale, Radial, Scaling, choose_knees, warp
 from .separable import SeparableMNO
+from .spectral import SpectralMNO
 from .statistics import measure_tasks
 from .storage import load, save
 from .support.record import Support
@@ -38,6 +39,7 @@ __all__ = [
     "Scaling",
     "Seen",
     "SeparableMNO",
+    "SpectralMNO",
     "Support",
     "Surrogate",
     "TaskStatistics",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .precision import check_precision
 from .scaling import OutputScale, Scaling
+from .spectral import spectral_part
 from .surrogate import Surrogate
 
 if TYPE_CHECKING:
@@ -120,8 +121,9 @@ def call(model: Surrogate, chunk: "Samples") -> Tensor:
     alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))
     x = chunk.x.to(device, torch.float64)
     pieces = []
-    for start in range(0, x.shape[-2], CALL_POINTS):
-        points = slice(start, start + CALL_POINTS)
+    step = CALL_POINTS if spectral_part(model) is None else max(1, x.shape[-2])
+    for start in range(0, x.shape[-2], step):
+        points = slice(start, start + step)
         mask = None if chunk.mask is None else chunk.mask[:, points].to(device)
         pieces.append(model(alpha, u, x[..., points, :], mask=mask).cpu())
     return torch.atleast_3d(torch.cat(pieces, 1))

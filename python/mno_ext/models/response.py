@@ -11,11 +11,12 @@ from .surrogate import Surrogate
 
 # Of a finite difference, in prior standard deviations. In float64 it leaves six good digits.
 STEP = 1e-6
+ROUGH_STEP = 1e-2  # for float32, where it leaves two or three
 
 
-def frozen(model: Surrogate) -> Surrogate:
-    """A float64 copy on the CPU, in evaluation mode and with a scaling, for `Response`."""
-    model = copy.deepcopy(model).cpu().double().eval().requires_grad_(False)
+def frozen(model: Surrogate, dtype: torch.dtype = torch.float64) -> Surrogate:
+    """A copy on the CPU, in evaluation mode and with a scaling, for `Response`."""
+    model = copy.deepcopy(model).cpu().to(dtype).eval().requires_grad_(False)
     if model.scaling is None:
         unit = Affine(0, 1, 0, 0)
         model.scaling = Scaling(alpha=unit, u=unit, x=unit, y=unit)
@@ -37,11 +38,11 @@ class Response:
         self.x, self.y = scaling.x.standardize(x), scaling.y  # x is (1 or I, J, d)
         self.scaling, self.u = scaling, pipeline.standardize(scaling.u, u)
         self.outputs = model.response(self.u, self.x)
-        self.step = STEP
+        self.step = STEP if model._like().dtype == torch.float64 else ROUGH_STEP
         if model.physical_units and (affine := scaling.alpha) is not None:
             # A step must survive being added to alpha's offset.
             rounding = torch.finfo(torch.float64).eps * (affine.shift / affine.scale).abs().max()
-            self.step = max(STEP, float(rounding.sqrt()))
+            self.step = max(self.step, float(rounding.sqrt()))
 
     def __call__(self, alpha: Tensor) -> Tensor:
         """Physical outputs (S, I, J, C) for standardized tasks (S, m)."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from .records import TaskStatistics, fingerprint
 from .response import Response, frozen
 from .scaling import Affine
+from .spectral import spectral_part
 from .surrogate import Surrogate
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 PRIOR_TASKS, MAX_RANK = 512, 64
 HELD_OUT_TASKS, INPUTS, POINTS = 32, 4, 192
 CORRELATED_POINTS = 1024
+# For a spectral model: the frames of a sample, the nodes computed in all, and the fewest tasks.
+FRAMES, NODES, FEWEST_TASKS = 3, 1 << 18, 4
 # A direction in which tasks vary less than this, relative to the largest, is rounding.
 _NEGLIGIBLE = 1e-4
 # The newest data measures the error on older samples too, unless this share of them lie outside it.
@@ -75,12 +78,21 @@ def _alphas(data: "Dataset", groups: list[Tensor]) -> Tensor:
     return torch.cat([chunk.columns("alpha") for chunk in chunks]).double()
 
 
-def _readings(rows: "Samples") -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-    """u, x, y (I, J, C) and the mask at no more than POINTS points, those that count first."""
+def _readings(
+    rows: "Samples", others: tuple[int, ...], turn: int
+) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+    """u, x, y (I, J, C) and the mask at no more than POINTS points, those that count first.
+
+    Along the axes `others` they take few values, and other ones at each `turn`.
+    """
     assert rows.y is not None
     y = torch.atleast_3d(rows.y)
     mask = torch.ones(y.shape[:2], dtype=torch.bool) if rows.mask is None else rows.mask
     kept = _some(mask.shape[1], mask.shape[1])
+    if others and rows.x.ndim == 2:
+        frame = rows.x[kept][:, others].nan_to_num().unique(dim=0, return_inverse=True)[1]
+        counted = frame[mask[:, kept].any(0)]
+        kept = kept[torch.isin(frame, counted.roll(-turn * FRAMES)[:FRAMES])]
     kept = kept[mask[:, kept].sum(0).argsort(descending=True, stable=True)[:POINTS]]
     u = None if rows.u is None else rows.u.double()
     return u, rows.x[..., kept, :].double(), y[:, kept].double(), mask[:, kept]
@@ -140,7 +152,9 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
     if model.alpha_dim is None or not len(split.validation):
         return None
     data = data.aligned_to(model.schema)
-    given, model, ids = model, frozen(model), data.task_ids()
+    spectral = spectral_part(model)  # its kernels need float32, and rough slopes will do here
+    given, ids = model, data.task_ids()
+    model = frozen(model, torch.float64 if spectral is None else torch.float32)
     assert model.scaling is not None and model.scaling.alpha is not None
     affine = model.scaling.alpha
     earlier, old = _earlier(given, affine)
@@ -152,12 +166,16 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
 
     # Inversion searches the prior's span, so a task's part outside it counts as model error.
     remainders, trials = [], []
-    for samples in _by_task(ids, split.validation, HELD_OUT_TASKS):
-        rows = data.take(samples := samples[_some(len(samples), INPUTS)].sort().values)
+    tasks, inputs, others = HELD_OUT_TASKS, INPUTS, () if spectral is None else spectral.grid.others
+    if spectral is not None:
+        runs = NODES // (spectral.grid.size * min(FRAMES, spectral.grid.frames) * (1 + len(basis)))
+        tasks, inputs = min(tasks, max(FEWEST_TASKS, runs)), min(inputs, max(1, runs // tasks))
+    for turn, samples in enumerate(_by_task(ids, split.validation, tasks)):
+        rows = data.take(samples := samples[_some(len(samples), inputs)].sort().values)
         alpha = affine.standardize(rows.columns("alpha")[0].double())
         inside = mean + (alpha - mean) @ axes.T @ axes
         remainders.append(alpha - inside)
-        u, x, y, mask = _readings(rows)
+        u, x, y, mask = _readings(rows, others, turn)
         response = Response(model, u, x, mask)
         predicted, slopes = response.linearized(inside[None], basis)
         if (known := split.out_of_fold) is not None:  # the model has seen these, so add its error

@@ -63,6 +63,7 @@ class Recipe:
     # Gradients shrink quickly in noise-free regression. A second moment with a long memory (0.99)
     # lags behind them, and the steps become too short.
     betas: tuple[float, float] = (0.9, 0.9)
+    bases_every: int = 20  # steps between the optimiser's changes of basis
 
 
 def count_cores(device: torch.device) -> int:

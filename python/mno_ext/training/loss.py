@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mno_ext.data import Samples
 from mno_ext.models import Affine, Surrogate
+from mno_ext.models.spectral import spectral_part
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -16,6 +17,9 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 LARGE_OFFSET, EXTREME_SCALE = 1e3, 1e6
 # A sample counts as at least this large, relative to its amplitude.
 LEAST_SIZE = 0.1
+# In standardized units. With zero this far away, all samples have about the same size.
+FAR_ZERO = 1e3
+from mno_ext.models.spectral.model import K
 
 
 class RelativeLoss:
@@ -100,30 +104,60 @@ class EvenLoss:
         """It has no units."""
 
     def __call__(self, batch: Samples) -> Tensor:
-        squares, counts = self._squares(batch)
-        return (squares * counts).sum() / counts.sum().clamp(min=1)
+        return self._mean_square(*self._sums(batch))
 
     def on_validation(self, batches: Iterable[Samples]) -> float:
-        return _mean(lambda batch: self._squares(batch)[0].mean(), batches)
+        return _mean(lambda batch: self._squares(*self._sums(batch)).mean(), batches)
 
-    def _squares(self, batch: Samples) -> tuple[Tensor, Tensor]:
-        """Each sample's loss, and its number of points."""
+    def _sums(self, batch: Samples) -> tuple[Tensor, Tensor, Tensor]:
+        """Over each sample's points: the squared errors, the squared sizes, and their number."""
         alpha, u, x, y, mask = batch
         assert y is not None
         errors = self.model(alpha, u, x, mask=mask, standardized=True) - y  # both 0 where masked
         errors, y = (each if self.model.channels else each[..., None] for each in (errors, y))
         counted = torch.ones_like(y[..., :1]) if mask is None else mask[..., None]
-        counts = counted.sum(-2)
-        sizes = ((y - self.zero).square() * counted).sum(-2) + self.least**2 * counts
-        sizes = sizes.where(self.is_relative, counts).where(counts > 0, 1)
-        return (errors.square().sum(-2) / sizes).mean(-1), counts[..., 0]
+        sizes = ((y - self.zero).square() * counted).sum(-2)
+        return errors.square().sum(-2), sizes, counted.sum(-2)
+
+    def _squares(self, errors: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
+        sizes = (sizes + self.least**2 * counts).where(self.is_relative, counts)
+        return (errors / sizes.where(counts > 0, 1)).mean(-1)
+
+    def _mean_square(self, errors: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
+        squares = self._squares(errors, sizes, counts)
+        return (squares * counts[..., 0]).sum() / counts.sum().clamp(min=1)
 
 
-def choose_loss(loss: Loss | None, model: Surrogate) -> RelativeLoss | EvenLoss | None:
-    """None for the fused mean squared error."""
+class FieldLoss(EvenLoss):
+    """Its steps lower the mean of the samples' relative errors, which are not squared. The few
+    hardest samples then do not drown the others. The record still holds the squares."""
+
+    def __init__(self, model: Surrogate) -> None:
+        super().__init__(model)
+        assert model.scaling is not None
+        is_linear = self.zero.new_tensor([k != "log" for k in model.scaling.output_kinds()]) > 0
+        self.zero = self.zero.clamp(-FAR_ZERO, FAR_ZERO).where(is_linear, FAR_ZERO)
+
+    def terms(self, batch: Samples) -> tuple[Tensor, Tensor]:
+        """The loss to minimise, and the one for the record."""
+        errors, sizes, counts = self._sums(batch)
+        typical = (1 + self.zero.square()) * counts
+        weights = typical / (sizes + K("FLOOR", 0.1) * typical).clamp(min=1e-30)
+        squares = (errors * weights).mean(-1) / counts[..., 0].clamp(min=1)
+        with torch.no_grad():
+            recorded = self._mean_square(errors, sizes, counts)
+        return ((squares + 1e-12) ** K("POW", 0.5)).mean(), recorded
+
+
+def choose_loss(
+    loss: Loss | None, model: Surrogate, is_alone: bool = False
+) -> RelativeLoss | EvenLoss | None:
+    """None for the fused mean squared error. A loss `is_alone` if no other term joins it."""
     assert model.scaling is not None
     if loss is not None:
         return RelativeLoss(loss, model)
+    if is_alone and spectral_part(model) is not None:
+        return FieldLoss(model)
     return EvenLoss(model) if "amplitude" in model.scaling.output_kinds() else None
 
 

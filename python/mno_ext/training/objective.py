@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from mno_ext.data import Samples
 from mno_ext.models import Surrogate
-from mno_ext.training.loss import EvenLoss, RelativeLoss
+from mno_ext.training.loss import EvenLoss, FieldLoss, RelativeLoss
 from mno_ext.training.physics import PhysicsLoss
 from mno_ext.training.rehearsal import Rehearsal
 
@@ -26,6 +26,8 @@ class Objective(nn.Module):
 
     def forward(self, batch: Samples) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and the data's part of it for the record."""
+        if isinstance(self.loss, FieldLoss):
+            return tuple(each * self.weight for each in self.loss.terms(batch))
         if self.loss is None:
             alpha, u, x, y, mask = batch
             loss = self.model(alpha, u, x, target=y, mask=mask, standardized=True)

@@ -11,7 +11,7 @@ import torch
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
-from mno_ext.models import MODELS, KernelMNO, OperatorModel, Surrogate
+from mno_ext.models import MODELS, KernelMNO, OperatorModel, SpectralMNO, Surrogate
 from mno_ext.models.mean import kernels_in
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
@@ -20,7 +20,7 @@ from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
 # What `fit` takes as a model's name, and the class whose arguments go with it.
-NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS, "kernel": KernelMNO}
+NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS, "spectral": SpectralMNO, "kernel": KernelMNO}
 
 
 @dataclass(frozen=True)

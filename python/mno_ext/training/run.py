@@ -18,7 +18,8 @@ from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogat
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.records import fingerprint
-from mno_ext.training import defaults, knowledge, seen, start
+from mno_ext.models.spectral import spectral_part
+from mno_ext.training import defaults, knowledge, seen, spectral, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data
@@ -72,7 +73,10 @@ class Run:
         torch.default_generator.manual_seed(options.seed)
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
         self.kinds = wanted_kinds(options.output_scale, data.channels or 1)
-        if isinstance(model, str):
+        if model == "spectral":
+            given = data, self.split.train, options.architecture, budget, cores
+            model = affordable(lambda: spectral.new_model(*given), device)
+        elif isinstance(model, str):
             convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
             arguments = (model, data, self.split.train, options.architecture, size, convolutions)
             model = affordable(
@@ -83,6 +87,8 @@ class Run:
         self.options = replace(options, physics=equations)
         self.model, self.architecture = model, summarize(model.config)
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
+        if (part := spectral_part(model)) is not None:
+            self.recipe = spectral.choose_recipe(part, data, self.split.train, budget, cores)
         if self.origin is not None:
             self.recipe = replace(self.recipe, weight_decay=0.0)
         if options.learning_rate is not None:
@@ -202,7 +208,7 @@ class Run:
         terms = list(zip(options.equations, drawn, strict=True))
         physics = PhysicsLoss(model, terms, seed) if terms else None
 
-        loss = choose_loss(options.loss, model)
+        loss = choose_loss(options.loss, model, is_alone=not terms and self.origin is None)
         targets = None if loss is None else loss.units
         train = start.training_batches(model, data, self.samples, recipe.batch, seed, targets)
         validation = start.validation_batches(
@@ -237,6 +243,7 @@ class Run:
             subspaces=subspaces,
             betas=recipe.betas,
             weight_decay=recipe.weight_decay,
+            bases_every=recipe.bases_every,
         )
         weight = processes.size * len(self.samples) / len(split.train)
         rehearsal = None if old is None else Rehearsal(model, old, seed + 1)

@@ -12,8 +12,11 @@ from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import bounded_part, inputs_only
 from mno_ext.models import MLP, Affine, OperatorModel, Surrogate
 from mno_ext.models.datasets import warped_outputs
+from mno_ext.models.spectral import spectral_part
 from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
+from mno_ext.training.grids import frames_of
+from mno_ext.training.spectral import validation_samples
 from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
 
 # With a residual in the loss, harmonic j is damped by this power of j.
@@ -43,7 +46,7 @@ def _batches(
     def standardize(name: str, values: Tensor) -> Tensor:
         return _standardize(units if name == "y" else getattr(scaling, name), values)
 
-    like = model._like()
+    like, spectral = model._like(), spectral_part(model)
     return Batches(
         data,
         samples,
@@ -53,6 +56,7 @@ def _batches(
         device=like.device,
         dtype=like.dtype,
         targets=targets,
+        frames=None if spectral is None else frames_of(data, spectral.grid.others),
     )
 
 
@@ -70,7 +74,9 @@ def training_batches(
 def validation_batches(
     model: Surrogate, data: Dataset, samples: Tensor, shape: BatchShape, seed: int, y: Affine | None
 ) -> Batches:
-    stride = math.ceil(len(samples) / defaults.VALIDATION_SAMPLES)
+    spectral = spectral_part(model)
+    most = defaults.VALIDATION_SAMPLES if spectral is None else validation_samples(spectral)
+    stride = math.ceil(len(samples) / most)
     return _batches(model, data, bounded_part(data, samples[::stride]), shape, seed, y)
 
 
