@@ -91,9 +91,9 @@ class _Position:
     validated_step: int = 0
     validated_share: float = 0.0
 
-    def validation_is_due(self) -> bool:
+    def validation_is_due(self, validations: int) -> bool:
         return self.share >= 1 or (
-            self.share >= self.validated_share + 1 / VALIDATIONS
+            self.share >= self.validated_share + 1 / validations
             and self.step >= self.validated_step + STEPS_BETWEEN_VALIDATIONS
         )
 
@@ -114,7 +114,7 @@ class Trainer:
     ) -> None:
         self.model, self.loss, self.physics = objective.model, objective.loss, objective.physics
         self.rehearsal = objective.rehearsal
-        self.callback, self.is_stopped = callback, False
+        self.callback, self.is_stopped, self.validations = callback, False, VALIDATIONS
         self.objective = processes.wrap(objective)
         self.optimiser, self.constraints = optimiser, constraints
         self.train, self.validation, self.budget, self.processes = (
@@ -162,7 +162,7 @@ class Trainer:
                     if at.step % STEPS_BETWEEN_AVERAGES == 0:
                         self.average.add()
                     bar.update(min(at.share, 1.0) - bar.n)
-                    if at.validation_is_due():
+                    if at.validation_is_due(self.validations):
                         bar.set_postfix_str(self._validate(batch), False)
                     due = due or at.share >= 1 or self.is_stopped
                     if checkpoints.path is not None and (signal or due):

@@ -1,7 +1,9 @@
 """One run of `fit`: its choices, its set-up and its end."""
 
 import copy
+import math
 import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +32,7 @@ from mno_ext.training.history import History
 from mno_ext.training.loop import DivergenceError, Trainer
 from mno_ext.training.loss import choose_loss
 from mno_ext.training.memory import affordable
+from mno_ext.training.networks import Network, choose_network
 from mno_ext.training.objective import Objective
 from mno_ext.training.old_tasks import OldSamples, old_samples
 from mno_ext.training.options import Options
@@ -63,13 +66,16 @@ class Run:
         split: Split | None = None,
     ) -> None:
         """A `split` takes the place of the one that the seed decides, and sets nothing aside."""
-        model = "separable" if model == "auto" else model
         data = align(model, data) if isinstance(model, Surrogate) else data
         self.data, self.budget, self.device = data, budget, device
         self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
         self.split, self.held = _split(data, model, options) if split is None else (split, None)
         cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
         size = defaults.choose_size(self.split.train, budget, cores)
+        self.network = None
+        if model == "auto":
+            self.network = self._choose_network(options)
+            model, budget.spent_steps = self.network.name, self.network.steps
         torch.default_generator.manual_seed(options.seed)
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
         self.kinds = wanted_kinds(options.output_scale, data.channels or 1)
@@ -101,6 +107,7 @@ class Run:
             meaning = replace(data.schema, reading=None, samples={}).to_bytes()
             described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
             checkpoints.identify(described, settings, cores)
+            checkpoints.header["network"] = self.network and asdict(self.network)
 
     def complete(self) -> tuple[Surrogate, History]:
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
@@ -121,8 +128,10 @@ class Run:
             teachers = 0 if trainer.rehearsal else len(self.split.train)  # none of the old tasks
             rate = defaults.adapting_rate(rate, trainer.at.first_loss, teachers)
         readings = input_readings(self.data, self.split.train) if self.origin is None else []
+        choice = self.network.notes if self.network else []
         if speaks := options.progress and processes.rank == 0:
             print(
+                *choice,
                 *readings,
                 *self.outputs.notes,
                 f"Validating on {self.split.description}.",
@@ -147,6 +156,7 @@ class Run:
         model = finish(self.model, self.data, self.split, self.held, options, old_loss)
         settings = self._settings() | {
             "learning_rate": rate,
+            "choice": choice or None,
             "inputs": readings or None,
             "outputs": self.outputs.notes or None,
             "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -156,6 +166,28 @@ class Run:
         }
         is_useful = check_skill(model, self.data, self.split, trainer.at.step)
         return model, History(settings, self.split, trainer.records, is_useful)
+
+    def _choose_network(self, options: Options) -> Network:
+        if saved := self.checkpoints.saved:
+            return Network(**saved.get("network") or {"name": "separable"})
+        if options.equations:  # a residual needs derivatives at any point
+            return Network("separable", ["Chose the separable network, for the equations."])
+        options = replace(options, callback=None)
+
+        def trial(name: str, split: Split, budget: Budget) -> float:
+            alone = Processes()
+            given = budget, self.device, alone, Checkpoints(None, False, alone), split
+            run = Run(self.data, name, options, *given)
+            run.outputs = run._choose_outputs()
+            trainer = run._trainer()
+            trainer.validations, budget.started = 1, time.perf_counter()
+            try:
+                trainer.run(run.recipe.learning_rate, 0.0, run.checkpoints, tqdm(disable=True))
+            except DivergenceError:
+                return math.inf
+            return max(0.0, trainer.records[-1].validation_loss)
+
+        return self.processes.lead(lambda: choose_network(self.data, self.split, self.budget, trial))
 
     def _choose_outputs(self) -> Choice:
         if saved := self.checkpoints.saved:  # its scaling comes with the weights
@@ -169,7 +201,7 @@ class Run:
                 lambda: choose_outputs(*given, kinds, self.budget, self._trial)
             )
         self.checkpoints.header["outputs"] = {"notes": choice.notes, "steps": choice.steps}
-        self.budget.spent_steps = choice.steps
+        self.budget.spent_steps += choice.steps
         return choice
 
     def _trial(self, scaling: Scaling, steps: int, seconds: float) -> Surrogate | None:
