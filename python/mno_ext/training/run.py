@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.stream import needs_streaming
-from mno_ext.models import ConvBranch, OperatorModel, Scaling, Support, Surrogate
+from mno_ext.models import ConvBranch, OperatorModel, Scaling, SpectralMNO, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.records import fingerprint
@@ -266,6 +266,8 @@ class Run:
         for learner in new:
             if isinstance(learner, OperatorModel) and learner.clip is not None:
                 start.start_inside_clip(learner, train)
+            if isinstance(learner, SpectralMNO) and not saved:
+                learner.follow_scaling()
         if processes.rank:
             torch.default_generator.manual_seed(seed + processes.rank)  # it reads only the low bits
         if self.device.type == "cuda":
@@ -273,6 +275,7 @@ class Run:
         optimiser = Soap(
             [parameter for parameter in model.parameters() if parameter.requires_grad],
             subspaces=subspaces,
+            stacked=spectral.stacked_parameters(model),
             betas=recipe.betas,
             weight_decay=recipe.weight_decay,
             bases_every=recipe.bases_every,

@@ -22,7 +22,7 @@ def new_model(
     layout = find_grid(data, train, given.get("periodic"))
     if layout is None:
         raise ValueError("no grid")
-    chosen = {"width": K("W", 24), "depth": K("L", 6), "ranks": (K("P", 3), K("R", 32)), "channels": data.channels}
+    chosen = {"width": K("W", 24), "hidden": K("HID", K("W", 24)), "depth": K("L", 6), "ranks": (K("P", 3), K("R", 32)), "channels": data.channels}
     return SpectralMNO(data.alpha_dim, data.u_dim, data.x_dim, **chosen | layout | given)
 
 
@@ -31,7 +31,13 @@ def choose_recipe(
 ) -> Recipe:
     points = data.points // model.grid.frames
     batch = BatchShape(K("B", 8), 1, points)
-    return Recipe(batch, BatchShape(64, 1, points), K("LR", 0.01), K("WD", 0.01), (K("B1", 0.9), K("B2", 0.95)), K("BE", 20))
+    return Recipe(batch, BatchShape(64, 1, points), K("LR", 0.02), K("WD", 0.01), (K("B1", 0.9), K("B2", 0.9)), K("BE", 10))
+
+
+def stacked_parameters(model: Surrogate) -> list[Tensor]:
+    """Those whose first axis counts layers. Each layer does better with the optimiser's own bases."""
+    parts = [each for each in model.modules() if isinstance(each, SpectralMNO)]
+    return [weights for each in parts for weights in (each.up, each.down)]
 
 
 def validation_samples(model: SpectralMNO) -> int:

@@ -26,7 +26,7 @@ def mode_features(grid: Grid) -> Tensor:
     k = wave_numbers(grid).flatten(0, -2)
     angles, r = 2 * math.pi * k / torch.tensor(grid.padded), k.norm(dim=1, keepdim=True)
     radial = [r.log1p() / 2, 1 / (1 + r), 2 / (1 + r * r), (r == 0).float()]
-    return torch.cat([angles / 1.5, angles.sin(), angles.cos(), k / (1 + r), *radial], 1)
+    return torch.cat([angles / 1.5, angles.sin(), angles.cos(), k / (1 + r), 2 * k / (r * r).clamp(min=1), *radial], 1)
 
 
 def node_features(grid: Grid) -> Tensor:

@@ -19,15 +19,16 @@ AT_NODE = 4e-7
 # The values that one piece of an interpolation gathers.
 GATHERED_VALUES = 1 << 23
 
-# From the numbers of some samples and of a frame for each (R,), or from None for every frame of
-# every sample, to the values (R, nodes of a frame, C).
-Frames = Callable[[Tensor | None, Tensor | None], Tensor]
+# From the numbers of some samples and of a frame for each (R,), to the values (R, nodes, C).
+Frames = Callable[[Tensor, Tensor], Tensor]
 
 
 class Grid(Float64Buffers):
     """Nodes along each axis of x. Those along `axes` make a frame; the others number the frames."""
 
     table: Tensor  # (most nodes, d), physical; a shorter axis repeats its last node
+    first_frame: Tensor  # (nodes of a frame, d)
+    corners: Tensor  # (frames, d): the first node of each
 
     def __init__(
         self, nodes: Sequence[Any], axes: Sequence[int], periodic: dict[int, float] | None
@@ -38,8 +39,8 @@ class Grid(Float64Buffers):
             is_vector = vector.ndim == 1 and len(vector) and vector.isfinite().all()
             if not (is_vector and (vector.diff() > 0).all()):
                 raise ValueError("nodes must hold one finite, increasing vector for each axis of x")
-        if not 1 <= len(set(axes)) == len(axes) <= 3 or set(axes) - set(range(len(vectors))):
-            raise ValueError(f"axes must be one to three different axes of x, got {axes!r}")
+        if not (1 <= len(axes) <= 3 and list(axes) == sorted(set(axes))) or set(axes) - set(range(len(vectors))):
+            raise ValueError(f"axes must be one to three axes of x in rising order, got {axes!r}")
         self.axes, self.periods = tuple(axes), periodic or {}
         for axis, period in self.periods.items():
             _check_period(axis, vectors[axis], period, self.axes)
@@ -50,11 +51,16 @@ class Grid(Float64Buffers):
             n if axis in self.periods else _padded(n)
             for axis, n in zip(self.axes, self.shape, strict=True)
         )
+        self.modes = (*self.padded[:-1], self.padded[-1] // 2 + 1)
         self.size = math.prod(self.shape)
         self.frames = math.prod(self.counts[axis] for axis in self.others)
         rows = torch.arange(max(self.counts))
         table = torch.stack([vector[rows.clamp(max=len(vector) - 1)] for vector in vectors], 1)
         self.register_buffer("table", table, persistent=False)
+        for name, along in (("first_frame", self.axes), ("corners", self.others)):
+            kept = [v if axis in along else v[:1] for axis, v in enumerate(vectors)]
+            points = torch.cartesian_prod(*kept).view(-1, len(vectors))
+            self.register_buffer(name, points, persistent=False)
 
     def nodes(self) -> list[Tensor]:
         return [self.table[:count, axis].cpu().clone() for axis, count in enumerate(self.counts)]
@@ -64,60 +70,70 @@ class Grid(Float64Buffers):
 
         Where the points can be read, only the frames that they need are computed.
         """
-        table = (self.table if affine is None else affine.standardize(self.table)).to(x.dtype)
-        is_plain = _is_plain(x) and bool(samples and x.numel())
-        widths = [min(STENCIL, count) for count in self.counts]
-        nearest = {}
-        for axis, count in enumerate(self.counts) if is_plain else ():
-            nodes, at = table[:count, axis], x[..., axis].contiguous()
-            index = torch.bucketize(at, (nodes[1:] + nodes[:-1]) / 2)
-            if (at - nodes[index]).abs().max() <= AT_NODE:
-                nearest[axis], widths[axis] = index[..., None], 1
 
-        def stencil(axes: Sequence[int], part: slice) -> tuple[Tensor, Tensor | None]:
+        def standardized(points: Tensor) -> Tensor:
+            return (points if affine is None else affine.standardize(points)).to(x.dtype)
+
+        is_plain = _is_plain(x) and bool(samples and x.numel())
+        if is_plain and (whole := self._whole_frames(x, standardized)) is not None:
+            owners = torch.arange(samples, device=x.device).repeat_interleave(whole.shape[1])
+            return frames(owners, whole.expand(samples, -1).flatten()).reshape(samples, x.shape[1], -1)
+
+        table = standardized(self.table)
+        nearest = {
+            axis: index
+            for axis, count in enumerate(self.counts if is_plain else ())
+            if (index := _at_nodes(table[:count, axis], x[..., axis], axis in self.periods))
+            is not None
+        }
+
+        def stencil(axes: Sequence[int], part: slice) -> tuple[Tensor, Tensor]:
             """The row-major numbers (1 or B, J, K) of each point's nodes, and their weights."""
-            numbers = torch.zeros_like(x[:, part, :1], dtype=torch.long)
-            weights = None
+            weights = torch.ones_like(x[:, part, :1])
+            numbers = torch.zeros_like(weights, dtype=torch.long)
             for axis in axes:
                 count = self.counts[axis]
                 if axis in nearest:
-                    numbers = numbers * count + nearest[axis][:, part]
+                    numbers = numbers * count + nearest[axis][:, part, None]
                     continue
                 own = _lagrange(table[:count, axis], x[:, part, axis], axis in self.periods)
-                weights = torch.ones_like(numbers, dtype=x.dtype) if weights is None else weights
                 numbers = (numbers[..., None] * count + own[0][..., None, :]).flatten(2)
                 weights = (weights[..., None] * own[1][..., None, :]).flatten(2)
             return numbers, weights
 
-        starts, values = self._needed(frames, samples, stencil, is_plain)
+        # `rows` (B, frames) says where among the computed frames each one is.
+        rows = torch.arange(samples * self.frames, device=x.device)
+        pairs = torch.div(rows, self.frames, rounding_mode="floor"), rows % self.frames
+        if is_plain and self.frames > 1:
+            used = stencil(self.others, slice(None))[0].flatten(1)
+            needed = used.new_zeros(len(used), self.frames).scatter_(1, used, 1).expand(samples, -1)
+            rows, pairs = needed.flatten().cumsum(0) - 1, needed.nonzero().unbind(1)
+        rows, values = rows.view(samples, self.frames), frames(*pairs).flatten(0, 1)
 
         def piece(part: slice) -> Tensor:
             numbers, weights = stencil(self.others + self.axes, part)
-            numbers = numbers.expand(samples, -1, -1)
-            frame = torch.div(numbers, self.size, rounding_mode="floor")
-            places = starts.gather(1, frame.flatten(1)).view_as(numbers) + numbers
+            frame = torch.div(numbers, self.size, rounding_mode="floor").expand(samples, -1, -1)
+            places = rows.gather(1, frame.flatten(1)).view_as(frame) * self.size + numbers % self.size
             found = values.index_select(0, places.flatten()).unflatten(0, places.shape)
-            return found[:, :, 0] if weights is None else (found * weights[..., None]).sum(2)
+            return (found * weights[..., None]).sum(2)
 
         if torch.compiler.is_compiling():
             return piece(slice(None))
-        step = max(1, GATHERED_VALUES // max(1, samples * math.prod(widths) * values.shape[1]))
-        pieces = [piece(slice(at, at + step)) for at in range(0, max(1, x.shape[1]), step)]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        width = math.prod(min(STENCIL, n) for a, n in enumerate(self.counts) if a not in nearest)
+        step = max(1, GATHERED_VALUES // max(1, samples * width * values.shape[1]))
+        return torch.cat([piece(slice(at, at + step)) for at in range(0, x.shape[1] or 1, step)], 1)
 
-    def _needed(
-        self, frames: Frames, samples: int, stencil: Callable[..., Any], is_plain: bool
-    ) -> tuple[Tensor, Tensor]:
-        """What takes a node's number to its row (B, frames), and the rows of values."""
-        device = self.table.device
-        if self.frames == 1 or not is_plain:
-            first = torch.arange(samples, device=device)[:, None] * (self.frames * self.size)
-            return first.expand(-1, self.frames), frames(None, None).flatten(0, 1)
-        used = stencil(self.others, slice(None))[0].flatten(1)
-        is_needed = used.new_zeros(len(used), self.frames).scatter_(1, used, 1).expand(samples, -1)
-        rows = is_needed.flatten().cumsum(0).view(samples, -1) - 1
-        starts = (rows - torch.arange(self.frames, device=device)) * self.size
-        return starts, frames(*is_needed.nonzero().unbind(1)).flatten(0, 1)
+    def _whole_frames(self, x: Tensor, standardized: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """The numbers (1 or B, K) of the frames, if x holds the nodes of K of them in order."""
+        if x.shape[1] % self.size or x.numel() // self.size * self.frames > GATHERED_VALUES:
+            return None
+        x, nodes = x.unflatten(1, (-1, self.size)), standardized(self.first_frame)
+        numbers = x.new_zeros(x.shape[:2], dtype=torch.long)
+        if self.frames > 1:
+            corners = standardized(self.corners)
+            numbers = (x[:, :, :1] - corners).abs().sum(3).argmin(2)
+            nodes = nodes + (corners - corners[0])[numbers, None]
+        return numbers if (x - nodes).abs().max() <= AT_NODE else None
 
 
 def _padded(count: int) -> int:
@@ -140,6 +156,15 @@ def _is_plain(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(x):
         return False
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
+
+
+def _at_nodes(nodes: Tensor, at: Tensor, is_periodic: bool) -> Tensor | None:
+    """The number of the node at each place, if every place has one."""
+    count = len(nodes)
+    if is_periodic:  # many grids repeat their first node at the end
+        nodes = torch.cat([nodes, nodes[-1:] + (nodes[-1] - nodes[0]) / (count - 1)])
+    index = torch.bucketize(at.contiguous(), (nodes[1:] + nodes[:-1]) / 2)
+    return index % count if (at - nodes[index]).abs().max() <= AT_NODE else None
 
 
 def _lagrange(nodes: Tensor, at: Tensor, is_periodic: bool) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,7 @@ class SpectralMNO(Surrogate):
         columns, weights: (fields, nodes, K). A field's value at a node is the weighted sum of
             these columns of [alpha, u]. By default u holds one field after another, and the
             weights are 1. The branch reads all other columns.
-        width, depth: the numbers of channels and of layers.
+        width, hidden, depth: the numbers of channels, of gates in a block, and of layers.
         ranks: the numbers of branch and trunk functions in a multiplier.
     """
 
@@ -44,7 +44,7 @@ class SpectralMNO(Surrogate):
     modes: Tensor
     places: Tensor
     moments: Tensor
-    waves: Tensor
+    centres: Tensor
 
     def __init__(
         self,
@@ -57,9 +57,10 @@ class SpectralMNO(Surrogate):
         periodic: Mapping[int, float] | None = None,
         columns: Tensor | None = None,
         weights: Tensor | None = None,
-        width: int = 24,
-        depth: int = 6,
-        ranks: Sequence[int] = (3, 32),
+        width: int = 16,
+        hidden: int | None = None,
+        depth: int = 8,
+        ranks: Sequence[int] = (2, 32),
         channels: int | None = None,
         clip: float | None = None,
     ) -> None:
@@ -81,36 +82,30 @@ class SpectralMNO(Surrogate):
             "weights": None if weights is None else weights.float(),
             "scalars": is_scalar.nonzero()[:, 0],
             "modes": features.mode_features(grid),
-            "places": features.node_features(grid) * K("POS", 1.0),
+            "places": features.node_features(grid),
             "moments": features.frame_features(grid),
-            "waves": 2 * math.pi * features.wave_numbers(grid),
         }
         for name, values in fixed.items():
             self.register_buffer(name, values, persistent=False)
+        self.register_buffer("centres", torch.zeros(columns.shape[:2]))
 
         fields, inner = len(columns), K("BW", BRANCH_WIDTH)
-        self.drifts = K("DRIFT", 1) if self.periodic else 0
-        self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner)
-        self.trunk = _network(self.modes.shape[1], r)
-        self.hidden = hidden = K("HID", width)
-        self.tasks = nn.Linear(inner, depth * p)
-        self.shifts = _uniform((depth, 2 * hidden, inner + 1), inner**-0.5)
-        self.drift = nn.Linear(inner, self.drifts * len(grid.axes)) if self.drifts else None
-        self.lift = nn.Linear(fields * (1 + self.drifts), width)
-        self.place = nn.Linear(self.places.shape[-1], width, bias=False)
-        self.theta = _uniform((depth, p, r + 1, 2 * width), K("THETA", 1.0) / r**0.5)
-        if K("SPLIT", 0):
-            th = self.theta
-            del self.theta
-            self.theta = nn.ParameterList(each.detach().clone() for each in th)
-        self.up = _matrices(depth, 2 * hidden, 2 * width, K("UP", 1.0) / (2 * width) ** 0.5)
-        self.down = _matrices(depth, width, hidden, K("DOWN", 1.0) / hidden**0.5)
+        self.hidden = hidden = width if hidden is None else hyperparameters.count("hidden", hidden)
+        self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner, K("BG", 1.0))
+        self.trunk = _network(self.modes.shape[1], r, K("TG", 1.0))
+        self.lift = nn.Linear(fields + self.places.shape[-1], width)
+        # For each layer, from the branch to its p functions and to the shifts of the block.
+        self.controls = _uniform((depth, p + 2 * hidden, inner), K("CG", 1.0) * inner**-0.5)
+        self.offsets = _uniform((depth * (p + 2 * hidden),), inner**-0.5)
+        self.theta = _uniform((depth, p, r, 2 * width), K("THETA", 1.0) * r**-0.5)
+        self.up = _uniform((depth, 2 * hidden, 2 * width), K("UP", 1.0) * (2 * width) ** -0.5)
+        self.down = _uniform((depth, width, hidden), K("DOWN", 1.0) * hidden**-0.5)
         self.head = nn.Linear(width, channels or 1)
         with torch.no_grad():
-            self.tasks.bias.zero_().view(depth, p)[:, 0] = 1
-            self.place.weight.mul_(K("PLACE", 0.0) if len(grid.periods) == len(grid.axes) else 1)
-            if self.drift is not None:
-                self.drift.weight.zero_(), self.drift.bias.zero_()
+            self.offsets.view(depth, -1)[:, :p] = torch.eye(p)[0]
+            self.lift.weight[:, :fields].uniform_(-(fields**-0.5), fields**-0.5)
+            if len(grid.periods) == len(grid.axes):  # most such operators are the same everywhere
+                self.lift.weight[:, fields:] = 0
 
     @property
     def nodes(self) -> list[Tensor]:
@@ -134,90 +129,59 @@ class SpectralMNO(Surrogate):
         return columns
 
     def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
-        given = [each for each in (alpha, u) if each is not None]
-        rows = torch.cat(given, 1) if len(given) > 1 else given[0]
-        fields = self._fields(rows)
-        known = torch.cat([rows[:, self.scalars], K("MEAN", 1.0) * fields.mean(2)], 1)
-        multipliers = self._multipliers()
-        up, down = torch.stack(list(self.up)), torch.stack(list(self.down)) * K("DS", 1.0)
+        rows = torch.cat([each for each in (alpha, u) if each is not None], 1)
+        fields = self._gathered(rows) + self.centres
+        known = torch.cat([rows[:, self.scalars], fields.mean(2)], 1)
+        # Theta, summed over the trunk's functions of the wave number.
+        multipliers = self.trunk(self.modes).expand(self.depth * self.ranks[0], -1, -1)
+        multipliers = torch.bmm(multipliers, self.theta.flatten(0, 1))
+        multipliers = multipliers.view(self.depth, -1, *self.grid.modes, 2, self.width)
 
-        def run(fields: Tensor, known: Tensor) -> Tensor:
-            return self._layers(fields, known, multipliers, up, down)
-
-        def frames(samples: Tensor | None, numbers: Tensor | None) -> Tensor:
-            count = self.grid.frames
-            if samples is None or numbers is None:
-                pairs = torch.arange(rows.shape[0] * count, device=rows.device)
-                samples, numbers = torch.div(pairs, count, rounding_mode="floor"), pairs % count
-            conditions = torch.cat([known[samples], self.moments[numbers]], 1)
+        def frames(samples: Tensor, numbers: Tensor) -> Tensor:
             step = max(1, PIECE_VALUES // (self.grid.size * self.width))
-            if torch.compiler.is_compiling() or len(samples) <= step:
-                return run(fields[samples], conditions)
-            pieces = zip(samples.split(step), conditions.split(step), strict=True)
-            return torch.cat([run(fields[some], each) for some, each in pieces])
+            if not torch.compiler.is_compiling() and len(samples) > step:
+                return torch.cat([*map(frames, samples.split(step), numbers.split(step))])
+            conditions = torch.cat([known[samples], self.moments[numbers]], 1)
+            return self._layers(fields[samples], conditions, multipliers)
 
         affine = None if self.scaling is None else self.scaling.x
         return self.grid.sample(frames, rows.shape[0], x, affine)
 
-    def _fields(self, rows: Tensor) -> Tensor:
-        """(B, fields, nodes). The scaling centres each sensor by itself, which would stamp the
-        chance mean of the training samples on every field; that is undone here."""
-
-        def gathered(values: Tensor) -> Tensor:
-            values = values[:, self.columns]
-            return (values if self.weights is None else values * self.weights).sum(3)
-
-        fields = gathered(rows)
-        if self.scaling is None:
-            return fields
+    @torch.no_grad()
+    def follow_scaling(self) -> None:
+        """The scaling centres each sensor by itself, which stamps the chance mean of the training
+        samples on every field. Undo that, unless it is a pattern that dwarfs the variation."""
+        assert self.scaling is not None
         sizes = (self.scaling.alpha, self.alpha_dim), (self.scaling.u, self.u_dim)
-        centres = torch.cat([(a.shift / a.scale).expand(n) for a, n in sizes if a and n])
-        centres = gathered(centres[None])
-        centres = centres - centres.mean(2, keepdim=True)
-        # A fixed pattern that dwarfs the variation stays out.
-        return fields + (centres * (centres.square().mean(2, keepdim=True) < 1)).to(fields.dtype)
+        means = torch.cat([(a.shift / a.scale).expand(n) for a, n in sizes if a and n])
+        means = self._gathered(means[None])[0]
+        means = means - means.mean(1, keepdim=True)
+        self.centres.copy_(means * (means.square().mean(1, keepdim=True) < 1))
 
-    def _multipliers(self) -> Tensor:
-        """(L, P, *modes, 2, C): theta, summed over the trunk's functions of the wave number."""
-        tau = F.pad(self.trunk(self.modes), (0, 1), value=1.0)
-        theta = (torch.stack(list(self.theta)) if K("SPLIT", 0) else self.theta).flatten(0, 1)
-        summed = torch.bmm(tau.expand(theta.shape[0], -1, -1), theta)
-        return summed.view(self.depth, -1, *self.waves.shape[:-1], 2, self.width)
+    def _gathered(self, rows: Tensor) -> Tensor:
+        """(B, fields, nodes)"""
+        values = rows[:, self.columns]
+        return (values if self.weights is None else values * self.weights).sum(3)
 
-    def _layers(
-        self, fields: Tensor, known: Tensor, multipliers: Tensor, up: Tensor, down: Tensor
-    ) -> Tensor:
-        grid, code = self.grid, self.branch(known)
-        fields = fields.unflatten(2, grid.shape)
-        if grid.padded != grid.shape:
-            pairs = list(zip(grid.padded, grid.shape, strict=True))
-            fields = F.pad(fields, [n for whole, own in pairs[::-1] for n in (0, whole - own)])
-        if self.drift is not None:
-            fields = torch.cat([fields, self._drifted(fields, self.drift(code))], 1)
-        h = self.lift(fields.movedim(1, -1)) + self.place(self.places)
-        tasks = self.tasks(code).unflatten(1, (self.depth, -1))
-        shifts = F.linear(F.pad(code, (0, 1), value=1.0), self.shifts.flatten(0, 1))
-        shifts = shifts.unflatten(1, (self.depth, -1))
-        y = self.head(spectral_layers(h, tasks, multipliers, shifts, up, down))
-        return y[(slice(None), *map(slice, grid.shape))].flatten(1, -2)
-
-    def _drifted(self, fields: Tensor, drifts: Tensor) -> Tensor:
-        """Copies of the fields, moved by distances that the branch gives. A multiplier would need
-        a high rank for that."""
-        axes = tuple(range(-len(self.grid.axes), 0))
-        phases = torch.tensordot(K("GAIN", 0.1) * drifts.unflatten(1, (self.drifts, -1)), self.waves.movedim(-1, 0), 1)
-        turns = torch.complex(phases.cos(), phases.sin())
-        spectra = torch.fft.rfftn(fields, dim=axes)[:, None] * turns[:, :, None]
-        return torch.fft.irfftn(spectra, self.grid.padded, axes).flatten(1, 2)
+    def _layers(self, fields: Tensor, conditions: Tensor, multipliers: Tensor) -> Tensor:
+        grid = self.grid
+        fields = fields.mT.unflatten(1, grid.shape)
+        if is_padded := grid.padded != grid.shape:
+            added = [whole - own for whole, own in zip(grid.padded, grid.shape, strict=True)]
+            fields = F.pad(fields, [0, 0, *(n for cells in added[::-1] for n in (0, cells))])
+        h = self.lift(torch.cat([fields, self.places.expand(*fields.shape[:-1], -1)], -1))
+        controls = F.linear(self.branch(conditions), self.controls.flatten(0, 1), self.offsets)
+        sizes = [self.ranks[0], 2 * self.hidden]
+        tasks, shifts = controls.unflatten(1, (self.depth, -1)).split(sizes, 2)
+        y = self.head(spectral_layers(h, tasks, multipliers, shifts, self.up, self.down))
+        return (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
 
 
-def _network(inputs: int, width: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
-
-
-def _matrices(count: int, rows: int, columns: int, bound: float) -> nn.ParameterList:
-    """Apart from each other, so that the optimiser finds each one's own bases."""
-    return nn.ParameterList(_uniform((rows, columns), bound) for _ in range(count))
+def _network(inputs: int, width: int, gain: float) -> nn.Module:
+    first, second = nn.Linear(inputs, width), nn.Linear(width, width)
+    with torch.no_grad():
+        first.weight.mul_(gain), second.weight.mul_(gain)
+    return nn.Sequential(first, nn.SiLU(), second, nn.SiLU())
 
 
 def _uniform(shape: tuple[int, ...], bound: float) -> nn.Parameter:
