@@ -22,6 +22,7 @@ from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
 from .records import Accuracy, Bands, Seen, TaskStatistics
 from .scaling import read_scaling
+from .spectral import SpectralMNO
 from .support.record import Support
 from .surrogate import CLASSES, Surrogate
 
@@ -36,6 +37,7 @@ RECORDS = {
 BUILT_IN: dict[str, type[Surrogate]] = {
     **MODELS,
     "kernel": KernelMNO,
+    "spectral": SpectralMNO,
     "mean": Mean,
     "morphed": Morphed,
 }
@@ -151,6 +153,8 @@ class _Reader:
         own = {k: v for k, v in tensors_under(prefix, self.own).items() if "." not in k}
         if is_empty := kind in MODELS.values():
             _check_config(config, len(self.tensors) + (100 if own else 0))  # it may be shallower
+        if kind is SpectralMNO:
+            _check_size(config, sum(each.numel() for each in self.tensors.values()))
         model = self.built[prefix] = new_model(kind, config | own)
         for path, part in surrogates_in(model, prefix).items():
             if part not in self.restored:
@@ -201,6 +205,13 @@ def _check_config(config: dict[str, Any], most_layers: int) -> None:
     depths = config["depth"] if isinstance(config["depth"], list | tuple) else [config["depth"]]
     if max(depths) > most_layers:
         raise ValueError("its header declares more layers than it holds")
+
+
+def _check_size(config: dict[str, Any], numbers: int) -> None:
+    """A spectral model is built in memory, so its header must not ask for more than is stored."""
+    (p, r), width = config["ranks"], config["width"]
+    if max(config["depth"] * width * max(width, p * r), r * r) > numbers:
+        raise ValueError("its header declares more weights than it holds")
 
 
 def _check_shapes(model: Surrogate, weights: dict[str, Tensor]) -> None:

@@ -18,8 +18,8 @@ MAX_FIELDS = 256
 SAME_NODE = 1e-6
 # The points of a frame may leave out this share of its nodes, as around a hole.
 MOST_MISSING = 0.75
-# An axis is periodic if no difference across its ends has more than this many times the mean
-# square of those inside, and the ends are no quieter than this share of the typical node.
+# An axis is periodic if the differences across its ends stand out from those inside by less than
+# this many times their scatter, and the ends are no quieter than this share of the typical node.
 SEAM, LIVELY = 3.0, 0.05
 SEAM_SAMPLES, SEAM_VALUES = 128, 1 << 20
 
@@ -232,7 +232,8 @@ def _cells_in_period(values: np.ndarray) -> int | None:
         values = values[..., :-1]
     for order in (1, 2, 3):
         rough = squares(np.diff(values, order, append=values[..., :order]))
-        inside = np.quantile(rough[:, :-order], 0.9, axis=1)
-        if (rough[:, -order:].mean(1) > SEAM * inside + 1e-12).any():
+        usual, high = np.quantile(rough[:, :-order], [0.5, 0.9], axis=1)
+        limit = np.minimum(SEAM * high, 1.05 * high + SEAM * (high - usual))
+        if (rough[:, -order:].mean(1) > limit + 1e-12).any():
             return None
     return values.shape[-1]

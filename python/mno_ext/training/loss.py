@@ -19,7 +19,8 @@ LARGE_OFFSET, EXTREME_SCALE = 1e3, 1e6
 LEAST_SIZE = 0.1
 # In standardized units. With zero this far away, all samples have about the same size.
 FAR_ZERO = 1e3
-from mno_ext.models.spectral.model import K
+# A sample counts as having at least this share of the typical mean square.
+LEAST_SHARE = 0.1
 
 
 class RelativeLoss:
@@ -142,11 +143,11 @@ class FieldLoss(EvenLoss):
         """The loss to minimise, and the one for the record."""
         errors, sizes, counts = self._sums(batch)
         typical = (1 + self.zero.square()) * counts
-        weights = typical / (sizes + K("FLOOR", 0.1) * typical).clamp(min=1e-30)
+        weights = typical / (sizes + LEAST_SHARE * typical).clamp(min=1e-30)
         squares = (errors * weights).mean(-1) / counts[..., 0].clamp(min=1)
         with torch.no_grad():
             recorded = self._mean_square(errors, sizes, counts)
-        return ((squares + 1e-12) ** K("POW", 0.5)).mean(), recorded
+        return (squares + 1e-14).sqrt().mean(), recorded
 
 
 def choose_loss(

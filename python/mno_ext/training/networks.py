@@ -51,7 +51,9 @@ def choose_network(data: Dataset, split: Split, budget: Budget, trial: Trial) ->
         train=random_part(split.train, count),
         validation=random_part(split.validation, max(8, count // 10)),
     )
-    errors = {name: math.sqrt(trial(name, small, Budget(*part))) for name in ("separable", "spectral")}
+    errors = {
+        name: math.sqrt(trial(name, small, Budget(*part))) for name in ("separable", "spectral")
+    }
     wins = errors["spectral"] < ALLOWANCE[is_rough] * errors["separable"]
     best, other = ("spectral", "separable") if wins else ("separable", "spectral")
     length = f"{part[0]:.2g} s" if part[0] else f"{part[1]} steps"

@@ -20,7 +20,12 @@ from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
 # What `fit` takes as a model's name, and the class whose arguments go with it.
-NAMES: dict[str, type[Surrogate]] = {"auto": MODELS["separable"], **MODELS, "spectral": SpectralMNO, "kernel": KernelMNO}
+NAMES: dict[str, type[Surrogate]] = {
+    "auto": MODELS["separable"],
+    **MODELS,
+    "spectral": SpectralMNO,
+    "kernel": KernelMNO,
+}
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ class Run:
         self.model, self.architecture = model, summarize(model.config)
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
         if (part := spectral_part(model)) is not None:
-            self.recipe = spectral.choose_recipe(part, data, self.split.train, budget, cores)
+            self.recipe = spectral.choose_recipe(part, data, self.split.train, cores)
         if self.origin is not None:
             self.recipe = replace(self.recipe, weight_decay=0.0)
         if options.learning_rate is not None:
@@ -187,7 +187,9 @@ class Run:
                 return math.inf
             return max(0.0, trainer.records[-1].validation_loss)
 
-        return self.processes.lead(lambda: choose_network(self.data, self.split, self.budget, trial))
+        return self.processes.lead(
+            lambda: choose_network(self.data, self.split, self.budget, trial)
+        )
 
     def _choose_outputs(self) -> Choice:
         if saved := self.checkpoints.saved:  # its scaling comes with the weights

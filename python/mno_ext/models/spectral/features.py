@@ -14,7 +14,7 @@ def _product(vectors: list[Tensor]) -> Tensor:
     return torch.stack(torch.meshgrid(*vectors, indexing="ij"), -1)
 
 
-def wave_numbers(grid: Grid) -> Tensor:
+def _wave_numbers(grid: Grid) -> Tensor:
     """(*modes, axes): the cycles per padded axis of each mode of `rfftn`."""
     *whole, last = grid.padded
     vectors = [torch.fft.fftfreq(n, 1 / n) for n in whole] + [torch.fft.rfftfreq(last, 1 / last)]
@@ -23,10 +23,20 @@ def wave_numbers(grid: Grid) -> Tensor:
 
 def mode_features(grid: Grid) -> Tensor:
     """(modes, F). They hold differences between neighbours, derivatives and their inverses."""
-    k = wave_numbers(grid).flatten(0, -2)
+    k = _wave_numbers(grid).flatten(0, -2)
     angles, r = 2 * math.pi * k / torch.tensor(grid.padded), k.norm(dim=1, keepdim=True)
     radial = [r.log1p() / 2, 1 / (1 + r), 2 / (1 + r * r), (r == 0).float()]
-    return torch.cat([angles / 1.5, angles.sin(), angles.cos(), k / (1 + r), 2 * k / (r * r).clamp(min=1), *radial], 1)
+    return torch.cat(
+        [
+            angles / 1.5,
+            angles.sin(),
+            angles.cos(),
+            k / (1 + r),
+            2 * k / (r * r).clamp(min=1),
+            *radial,
+        ],
+        1,
+    )
 
 
 def node_features(grid: Grid) -> Tensor:

@@ -39,7 +39,9 @@ class Grid(Float64Buffers):
             is_vector = vector.ndim == 1 and len(vector) and vector.isfinite().all()
             if not (is_vector and (vector.diff() > 0).all()):
                 raise ValueError("nodes must hold one finite, increasing vector for each axis of x")
-        if not (1 <= len(axes) <= 3 and list(axes) == sorted(set(axes))) or set(axes) - set(range(len(vectors))):
+        if not (1 <= len(axes) <= 3 and list(axes) == sorted(set(axes))) or set(axes) - set(
+            range(len(vectors))
+        ):
             raise ValueError(f"axes must be one to three axes of x in rising order, got {axes!r}")
         self.axes, self.periods = tuple(axes), periodic or {}
         for axis, period in self.periods.items():
@@ -77,15 +79,16 @@ class Grid(Float64Buffers):
         is_plain = _is_plain(x) and bool(samples and x.numel())
         if is_plain and (whole := self._whole_frames(x, standardized)) is not None:
             owners = torch.arange(samples, device=x.device).repeat_interleave(whole.shape[1])
-            return frames(owners, whole.expand(samples, -1).flatten()).reshape(samples, x.shape[1], -1)
+            return frames(owners, whole.expand(samples, -1).flatten()).reshape(
+                samples, x.shape[1], -1
+            )
 
         table = standardized(self.table)
-        nearest = {
-            axis: index
-            for axis, count in enumerate(self.counts if is_plain else ())
-            if (index := _at_nodes(table[:count, axis], x[..., axis], axis in self.periods))
-            is not None
-        }
+        nearest: dict[int, Tensor] = {}  # for the axes along which no point lies between nodes
+        for axis, count in enumerate(self.counts if is_plain else ()):
+            index = _at_nodes(table[:count, axis], x[..., axis], axis in self.periods)
+            if index is not None:
+                nearest[axis] = index
 
         def stencil(axes: Sequence[int], part: slice) -> tuple[Tensor, Tensor]:
             """The row-major numbers (1 or B, J, K) of each point's nodes, and their weights."""
@@ -113,7 +116,9 @@ class Grid(Float64Buffers):
         def piece(part: slice) -> Tensor:
             numbers, weights = stencil(self.others + self.axes, part)
             frame = torch.div(numbers, self.size, rounding_mode="floor").expand(samples, -1, -1)
-            places = rows.gather(1, frame.flatten(1)).view_as(frame) * self.size + numbers % self.size
+            places = (
+                rows.gather(1, frame.flatten(1)).view_as(frame) * self.size + numbers % self.size
+            )
             found = values.index_select(0, places.flatten()).unflatten(0, places.shape)
             return (found * weights[..., None]).sum(2)
 
@@ -138,8 +143,7 @@ class Grid(Float64Buffers):
 
 def _padded(count: int) -> int:
     """An even length with small factors, which the transforms are fastest on."""
-    import os
-    least = count + max(int(os.environ.get("PAD", PADDING)), round(PADDED_SHARE * count))
+    least = count + max(PADDING, round(PADDED_SHARE * count))
     return 2 * next_fast_len(-(-least // 2), real=True)
 
 
@@ -152,7 +156,7 @@ def _check_period(axis: int, nodes: Tensor, period: float, axes: Sequence[int]) 
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Whether the values of `x` may decide what is computed: nothing traces or differentiates it."""
+    """Whether nothing traces or differentiates `x`, so its values may decide what is computed."""
     if torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(x):
         return False
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None

@@ -1,7 +1,5 @@
 """The paper's separable sum in Fourier space; docs/fields.md describes it."""
 
-import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +13,9 @@ from ..surrogate import Surrogate
 from . import features
 from .grid import Grid
 
-K = lambda name, default: type(default)(os.environ.get(name, default))
-
 BRANCH_WIDTH = 32
+# On the trunk's first weights. With 1, all multipliers start nearly flat, and learning stalls.
+TRUNK_GAIN = 2.0
 # Without gradients, the layers run on this many values at a time.
 PIECE_VALUES = 1 << 21
 
@@ -25,7 +23,7 @@ PIECE_VALUES = 1 << 21
 class SpectralMNO(Surrogate):
     """Residual layers on a grid, each a Fourier multiplier and a gated block at every node.
 
-    `fit(data, "spectral")` reads `nodes`, `axes`, `periodic`, `columns` and `weights` from the data.
+    `fit(data, "spectral")` finds all these arguments from the data.
 
     Args:
         nodes: an increasing vector of physical positions for each axis of x.
@@ -34,7 +32,7 @@ class SpectralMNO(Surrogate):
         columns, weights: (fields, nodes, K). A field's value at a node is the weighted sum of
             these columns of [alpha, u]. By default u holds one field after another, and the
             weights are 1. The branch reads all other columns.
-        width, hidden, depth: the numbers of channels, of gates in a block, and of layers.
+        width, depth: the numbers of channels and of layers.
         ranks: the numbers of branch and trunk functions in a multiplier.
     """
 
@@ -57,9 +55,8 @@ class SpectralMNO(Surrogate):
         periodic: Mapping[int, float] | None = None,
         columns: Tensor | None = None,
         weights: Tensor | None = None,
-        width: int = 16,
-        hidden: int | None = None,
-        depth: int = 8,
+        width: int = 8,
+        depth: int = 16,
         ranks: Sequence[int] = (2, 32),
         channels: int | None = None,
         clip: float | None = None,
@@ -89,17 +86,16 @@ class SpectralMNO(Surrogate):
             self.register_buffer(name, values, persistent=False)
         self.register_buffer("centres", torch.zeros(columns.shape[:2]))
 
-        fields, inner = len(columns), K("BW", BRANCH_WIDTH)
-        self.hidden = hidden = width if hidden is None else hyperparameters.count("hidden", hidden)
-        self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner, K("BG", 1.0))
-        self.trunk = _network(self.modes.shape[1], r, K("TG", 1.0))
+        fields, inner = len(columns), BRANCH_WIDTH
+        self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner, 1.0)
+        self.trunk = _network(self.modes.shape[1], r, TRUNK_GAIN)
         self.lift = nn.Linear(fields + self.places.shape[-1], width)
         # For each layer, from the branch to its p functions and to the shifts of the block.
-        self.controls = _uniform((depth, p + 2 * hidden, inner), K("CG", 1.0) * inner**-0.5)
-        self.offsets = _uniform((depth * (p + 2 * hidden),), inner**-0.5)
-        self.theta = _uniform((depth, p, r, 2 * width), K("THETA", 1.0) * r**-0.5)
-        self.up = _uniform((depth, 2 * hidden, 2 * width), K("UP", 1.0) * (2 * width) ** -0.5)
-        self.down = _uniform((depth, width, hidden), K("DOWN", 1.0) * hidden**-0.5)
+        self.controls = _uniform((depth, p + 2 * width, inner), inner**-0.5)
+        self.offsets = _uniform((depth * (p + 2 * width),), inner**-0.5)
+        self.theta = _uniform((depth, p, r, 2 * width), r**-0.5)
+        self.up = _uniform((depth, 2 * width, 2 * width), (2 * width) ** -0.5)
+        self.down = _uniform((depth, width, width), width**-0.5)
         self.head = nn.Linear(width, channels or 1)
         with torch.no_grad():
             self.offsets.view(depth, -1)[:, :p] = torch.eye(p)[0]
@@ -122,7 +118,9 @@ class SpectralMNO(Surrogate):
                 raise ValueError(f"u must hold whole fields of {size} nodes, but u_dim is {q}")
             columns = torch.arange(m, m + q).view(-1, size, 1)
         fits = columns.ndim == 3 and columns.shape[1] == size and columns.numel()
-        if not (fits and columns.dtype == torch.long and 0 <= columns.min() <= columns.max() < m + q):
+        if not (
+            fits and columns.dtype == torch.long and 0 <= columns.min() <= columns.max() < m + q
+        ):
             raise ValueError(f"columns must be integers below {m + q}, shaped (fields, {size}, K)")
         if weights is not None and weights.shape != columns.shape:
             raise ValueError("weights must be shaped like columns")
@@ -171,7 +169,7 @@ class SpectralMNO(Surrogate):
             fields = F.pad(fields, [0, 0, *(n for cells in added[::-1] for n in (0, cells))])
         h = self.lift(torch.cat([fields, self.places.expand(*fields.shape[:-1], -1)], -1))
         controls = F.linear(self.branch(conditions), self.controls.flatten(0, 1), self.offsets)
-        sizes = [self.ranks[0], 2 * self.hidden]
+        sizes = [self.ranks[0], 2 * self.width]
         tasks, shifts = controls.unflatten(1, (self.depth, -1)).split(sizes, 2)
         y = self.head(spectral_layers(h, tasks, multipliers, shifts, self.up, self.down))
         return (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
