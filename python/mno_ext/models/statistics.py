@@ -154,7 +154,7 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
     data = data.aligned_to(model.schema)
     spectral = spectral_part(model)  # its kernels need float32, and rough slopes will do here
     given, ids = model, data.task_ids()
-    model = frozen(model, torch.float64 if spectral is None else torch.float32)
+    model = frozen(model, torch.float32 if spectral is model else torch.float64)
     assert model.scaling is not None and model.scaling.alpha is not None
     affine = model.scaling.alpha
     earlier, old = _earlier(given, affine)
@@ -179,7 +179,7 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
         response = Response(model, u, x, mask)
         predicted, slopes = response.linearized(inside[None], basis)
         if (known := split.out_of_fold) is not None:  # the model has seen these, so add its error
-            unseen = _readings(rows._replace(y=known.y[known.rows(samples)]))[2]
+            unseen = _readings(rows._replace(y=known.y[known.rows(samples)]), others, turn)[2]
             y = y - unseen + response(alpha[None])[0]
         y = torch.where(mask[..., None], y, predicted[0])
         unit = response.unit(inside, y.abs().maximum(predicted[0].abs()))

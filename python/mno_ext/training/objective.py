@@ -27,7 +27,8 @@ class Objective(nn.Module):
     def forward(self, batch: Samples) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and the data's part of it for the record."""
         if isinstance(self.loss, FieldLoss):
-            return tuple(each * self.weight for each in self.loss.terms(batch))
+            loss, recorded = self.loss.terms(batch)
+            return loss * self.weight, recorded * self.weight
         if self.loss is None:
             alpha, u, x, y, mask = batch
             loss = self.model(alpha, u, x, target=y, mask=mask, standardized=True)

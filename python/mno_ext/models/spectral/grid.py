@@ -106,7 +106,10 @@ class Grid(Float64Buffers):
 
         # `rows` (B, frames) says where among the computed frames each one is.
         rows = torch.arange(samples * self.frames, device=x.device)
-        pairs = torch.div(rows, self.frames, rounding_mode="floor"), rows % self.frames
+        pairs: Sequence[Tensor] = (
+            torch.div(rows, self.frames, rounding_mode="floor"),
+            rows % self.frames,
+        )
         if is_plain and self.frames > 1:
             used = stencil(self.others, slice(None))[0].flatten(1)
             needed = used.new_zeros(len(used), self.frames).scatter_(1, used, 1).expand(samples, -1)
