@@ -19,8 +19,8 @@ class SpectralWorkload:
     samples: int
     grid: tuple[int, ...]
     channels: int
-    layers: int = 6
-    rank: int = 3
+    layers: int
+    rank: int
 
     def tensors(self, device: str) -> list[Tensor]:
         """The arguments of `spectral_layers`, with as many hidden units as channels."""
@@ -101,9 +101,8 @@ def forms(workload: SpectralWorkload, device: str) -> tuple[Form, dict[str, Form
 
 
 SPECTRAL_WORKLOADS = {
-    "spectral-line": SpectralWorkload(16, (128,), 24),
-    "spectral-square": SpectralWorkload(8, (32, 32), 16),
-    "spectral-wide": SpectralWorkload(8, (32, 32), 32),
-    "spectral-small": SpectralWorkload(4, (20, 20), 16),
-    "spectral-cube": SpectralWorkload(4, (16, 16, 16), 16),
+    "spectral-line": SpectralWorkload(32, (128,), 16, layers=8, rank=3),
+    "spectral-thin": SpectralWorkload(4, (32, 32), 8, layers=16, rank=1),
+    "spectral-square": SpectralWorkload(4, (36, 36), 16, layers=8, rank=1),
+    "spectral-wide": SpectralWorkload(8, (32, 32), 32, layers=6, rank=3),
 }
