@@ -78,10 +78,10 @@ def test_it_learns_from_data_that_stays_on_disk(tmp_path, monkeypatch):
 
 
 def test_auto_takes_it_for_rough_inputs_repeats_and_resumes(tmp_path):
-    data, options = heat(600), {"steps": 380, "progress": False}
-    model, history = fit_with_history(data, callback=lambda _, r: r.step >= 40, **options)
+    data, options = heat(600), {"steps": 400, "progress": False}
+    model, history = fit_with_history(data, callback=lambda _, r: r.step >= 90, **options)
     assert isinstance(model, mno.SpectralMNO)
-    assert "Chose the spectral network: in trials of 30 steps" in history.settings["choice"][-1]
+    assert "Chose the spectral network: after 50 steps" in history.settings["choice"][-1]
 
     def interrupt(_, record):
         signal.raise_signal(signal.SIGTERM)
@@ -90,7 +90,7 @@ def test_auto_takes_it_for_rough_inputs_repeats_and_resumes(tmp_path):
     with pytest.raises(Interrupted):
         mno.fit(data, callback=interrupt, **options)
     again, later = fit_with_history(
-        data, callback=lambda _, r: r.step >= 40, resume=True, **options
+        data, callback=lambda _, r: r.step >= 90, resume=True, **options
     )
     assert later.settings["choice"] == history.settings["choice"]
     torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)

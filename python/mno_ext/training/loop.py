@@ -29,6 +29,7 @@ VALIDATIONS = 40
 STEPS_BETWEEN_VALIDATIONS = 20
 # Between two validations, the weights are averaged over every so many steps.
 STEPS_BETWEEN_AVERAGES = 4
+AVERAGED_SHARE = 0.2  # of a lead-in
 # Predicting the mean has a loss of 1. A run that ends this many times worse has diverged.
 DIVERGED_LOSS = 10.0
 
@@ -91,9 +92,9 @@ class _Position:
     validated_step: int = 0
     validated_share: float = 0.0
 
-    def validation_is_due(self, validations: int) -> bool:
+    def validation_is_due(self) -> bool:
         return self.share >= 1 or (
-            self.share >= self.validated_share + 1 / validations
+            self.share >= self.validated_share + 1 / VALIDATIONS
             and self.step >= self.validated_step + STEPS_BETWEEN_VALIDATIONS
         )
 
@@ -114,7 +115,7 @@ class Trainer:
     ) -> None:
         self.model, self.loss, self.physics = objective.model, objective.loss, objective.physics
         self.rehearsal = objective.rehearsal
-        self.callback, self.is_stopped, self.validations = callback, False, VALIDATIONS
+        self.callback, self.is_stopped = callback, False
         self.objective = processes.wrap(objective)
         self.optimiser, self.constraints = optimiser, constraints
         self.train, self.validation, self.budget, self.processes = (
@@ -149,12 +150,7 @@ class Trainer:
             with checkpoints.catching_signals():
                 self.model.train()
                 while at.share < 1 and not self.is_stopped:
-                    batch = self.train.draw()
-                    self.total += self._backward(batch)
-                    self.constraints.mask_gradient()
-                    warm_up = min(1.0, max((at.step + 1) / WARM_UP_STEPS, 5 * at.share))
-                    self.optimiser.step(rate * warm_up * (1 - at.share))
-                    at.step += 1
+                    batch = self._step(rate)
                     at.share, signal, due = self.processes.largest(
                         used(at.step), checkpoints.signal, checkpoints.due()
                     )
@@ -162,7 +158,7 @@ class Trainer:
                     if at.step % STEPS_BETWEEN_AVERAGES == 0:
                         self.average.add()
                     bar.update(min(at.share, 1.0) - bar.n)
-                    if at.validation_is_due(self.validations):
+                    if at.validation_is_due():
                         bar.set_postfix_str(self._validate(batch), False)
                     due = due or at.share >= 1 or self.is_stopped
                     if checkpoints.path is not None and (signal or due):
@@ -172,6 +168,38 @@ class Trainer:
         finally:
             self.model.load_state_dict(self.best_weights)
             self.model.eval()
+
+    def lead_in(self, rate: float, length: float) -> float:
+        """The first seconds or steps of `run`, which leave no record. It returns the validation
+        loss of the mean weights over their last part."""
+        at, budget, start = self.at, self.budget, self.budget.elapsed()
+        used, done = budget.remainder(0.0, 0.0), 0.0
+        self.model.train()
+        while done < 1:
+            self._step(rate)
+            done = (at.step if budget.steps else budget.elapsed() - start) / length
+            at.share, done = self.processes.largest(min(used(at.step), 0.5), done)
+            if done > 1 - AVERAGED_SHARE:
+                self.average.add()
+        with self.average.in_place():
+            loss = self._validation_loss()
+        self._start_interval()
+        return loss
+
+    def _step(self, rate: float) -> Samples:
+        at, batch = self.at, self.train.draw()
+        self.total += self._backward(batch)
+        self.constraints.mask_gradient()
+        warm_up = min(1.0, max((at.step + 1) / WARM_UP_STEPS, 5 * at.share))
+        self.optimiser.step(rate * warm_up * (1 - at.share))
+        at.step += 1
+        return batch
+
+    def _start_interval(self) -> None:
+        """From here to the next validation."""
+        self.at.validated_step, self.at.validated_share = self.at.step, self.at.share
+        self.total.zero_()
+        self.average = _Average(self.optimiser.parameters)
 
     def _backward(self, batch: Samples) -> Tensor:
         loss, data_loss = self.objective(batch)
@@ -211,9 +239,7 @@ class Trainer:
                 self.best_weights = _weights(self.model)
             self.records.append(record)
             self._call_back()
-        at.validated_step, at.validated_share = at.step, at.share
-        self.total.zero_()
-        self.average = _Average(self.optimiser.parameters)
+        self._start_interval()
         if self.physics is not None:
             self.physics.balance(self.processes)
         self.model.train()

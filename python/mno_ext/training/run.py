@@ -3,7 +3,6 @@
 import copy
 import math
 import sys
-import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
-from mno_ext.data.stream import needs_streaming
+from mno_ext.data.batches import Batches
+from mno_ext.data.stream import StreamedBatches, needs_streaming
+from mno_ext.data.subsets import SUBSET_SAMPLES, SUBSET_VALUES, random_part
 from mno_ext.models import ConvBranch, OperatorModel, Scaling, SpectralMNO, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
@@ -30,9 +31,8 @@ from mno_ext.training.finish import finish, record_accuracy, seconds_to_finish
 from mno_ext.training.guessed_tasks import guess_records
 from mno_ext.training.history import History
 from mno_ext.training.loop import DivergenceError, Trainer
-from mno_ext.training.loss import choose_loss
+from mno_ext.training.loss import EvenLoss, RelativeLoss, choose_loss
 from mno_ext.training.memory import affordable
-from mno_ext.training.networks import Network, choose_network
 from mno_ext.training.objective import Objective
 from mno_ext.training.old_tasks import OldSamples, old_samples
 from mno_ext.training.options import Options
@@ -69,13 +69,11 @@ class Run:
         data = align(model, data) if isinstance(model, Surrogate) else data
         self.data, self.budget, self.device = data, budget, device
         self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
+        checkpoints.header = {}
         self.split, self.held = _split(data, model, options) if split is None else (split, None)
         cores = saved["cores"] if saved else processes.lead(lambda: defaults.count_cores(device))
         size = defaults.choose_size(self.split.train, budget, cores)
-        self.network = None
-        if model == "auto":
-            self.network = self._choose_network(options)
-            model, budget.spent_steps = self.network.name, self.network.steps
+        self.trainer: Trainer | None = None
         torch.default_generator.manual_seed(options.seed)
         self.is_ours, self.origin = isinstance(model, str), _origin(model, saved)
         self.kinds = wanted_kinds(options.output_scale, data.channels or 1)
@@ -107,12 +105,20 @@ class Run:
             meaning = replace(data.schema, reading=None, samples={}).to_bytes()
             described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
             checkpoints.identify(described, settings, cores)
-            checkpoints.header["network"] = self.network and asdict(self.network)
 
-    def complete(self) -> tuple[Surrogate, History]:
+    def complete(self, why: str | None = None) -> tuple[Surrogate, History]:
+        """`why` says how the model was chosen."""
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
-        self.outputs = self._choose_outputs()
-        trainer, learners = self._trainer(), knowledge.learners(self.model)
+        if (trainer := self.trainer) is None:
+            self.outputs = self.choose_outputs()
+            self.budget.spent_steps = self.outputs.steps
+            trainer = self._trainer(len(self.samples))
+        elif self._few_samples() < len(self.samples):
+            trainer.train = self._batches(trainer.loss)
+        choice = saved.get("choice") if saved else why and [why]
+        outputs = {"notes": self.outputs.notes, "steps": self.budget.spent_steps}
+        self.checkpoints.header |= {"outputs": outputs, "choice": choice}
+        learners = knowledge.learners(self.model)
         self._remember(learners)
         learned = self._supports(learners)  # now, so that the budget pays for it
         reserve = 0.0
@@ -128,10 +134,9 @@ class Run:
             teachers = 0 if trainer.rehearsal else len(self.split.train)  # none of the old tasks
             rate = defaults.adapting_rate(rate, trainer.at.first_loss, teachers)
         readings = input_readings(self.data, self.split.train) if self.origin is None else []
-        choice = self.network.notes if self.network else []
         if speaks := options.progress and processes.rank == 0:
             print(
-                *choice,
+                *(choice or ()),
                 *readings,
                 *self.outputs.notes,
                 f"Validating on {self.split.description}.",
@@ -156,7 +161,7 @@ class Run:
         model = finish(self.model, self.data, self.split, self.held, options, old_loss)
         settings = self._settings() | {
             "learning_rate": rate,
-            "choice": choice or None,
+            "choice": choice,
             "inputs": readings or None,
             "outputs": self.outputs.notes or None,
             "parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
@@ -167,44 +172,32 @@ class Run:
         is_useful = check_skill(model, self.data, self.split, trainer.at.step)
         return model, History(settings, self.split, trainer.records, is_useful)
 
-    def _choose_network(self, options: Options) -> Network:
-        if saved := self.checkpoints.saved:
-            return Network(**saved.get("network") or {"name": "separable"})
-        if options.equations:  # a residual needs derivatives at any point
-            return Network("separable", ["Chose the separable network, for the equations."])
-        options = replace(options, callback=None)
+    def lead_in(self, length: float, outputs: Choice) -> float:
+        """Make the first seconds or steps of the run, and return its loss on validation.
 
-        def trial(name: str, split: Split, budget: Budget) -> float:
-            alone = Processes()
-            given = budget, self.device, alone, Checkpoints(None, False, alone), split
-            run = Run(self.data, name, options, *given)
-            run.outputs = run._choose_outputs()
-            trainer = run._trainer()
-            trainer.validations, budget.started = 1, time.perf_counter()
-            try:
-                trainer.run(run.recipe.learning_rate, 0.0, run.checkpoints, tqdm(disable=True))
-            except DivergenceError:
-                return math.inf
-            return max(0.0, trainer.records[-1].validation_loss)
+        A rival gets as many, which the budget pays for. So that the two do not hold the data twice,
+        they draw from a part of it.
+        """
+        samples, self.outputs = self.samples, copy.deepcopy(outputs)
+        self.samples = random_part(samples, self._few_samples())
+        self.budget.spent_steps = outputs.steps + (int(length) if self.budget.steps else 0)
+        self.trainer = trainer = self._trainer(len(samples))
+        with _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
+            loss = trainer.lead_in(self.recipe.learning_rate, length)
+        self.samples = samples
+        return max(0.0, loss) if math.isfinite(loss) else math.inf
 
-        return self.processes.lead(
-            lambda: choose_network(self.data, self.split, self.budget, trial)
-        )
+    def _few_samples(self) -> int:
+        return max(SUBSET_SAMPLES, SUBSET_VALUES // self.data.sample_values)
 
-    def _choose_outputs(self) -> Choice:
+    def choose_outputs(self) -> Choice:
         if saved := self.checkpoints.saved:  # its scaling comes with the weights
-            choice = Choice(**saved.get("outputs", {}))
-        else:
-            kinds = self.kinds
-            if self.options.bounds is not None and self.origin is None:  # Def. 2.4 has no other
-                kinds = ["linear" if kind == "auto" else kind for kind in kinds]
-            given = self.model, self.data, self.split, [e.data for e in self.options.equations]
-            choice = self.processes.lead(
-                lambda: choose_outputs(*given, kinds, self.budget, self._trial)
-            )
-        self.checkpoints.header["outputs"] = {"notes": choice.notes, "steps": choice.steps}
-        self.budget.spent_steps += choice.steps
-        return choice
+            return Choice(**saved.get("outputs", {}))
+        kinds = self.kinds
+        if self.options.bounds is not None and self.origin is None:  # Def. 2.4 has no other
+            kinds = ["linear" if kind == "auto" else kind for kind in kinds]
+        given = self.model, self.data, self.split, [e.data for e in self.options.equations]
+        return self.processes.lead(lambda: choose_outputs(*given, kinds, self.budget, self._trial))
 
     def _trial(self, scaling: Scaling, steps: int, seconds: float) -> Surrogate | None:
         """This run in small, in one process. It leaves no trace in the real one."""
@@ -214,7 +207,7 @@ class Run:
         run.checkpoints = Checkpoints(None, False, run.processes)
         run.options = replace(self.options, density=None, callback=lambda _, r: r.seconds > seconds)
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            trainer = run._trainer()
+            trainer = run._trainer(len(run.samples))
             try:
                 trainer.run(self.recipe.learning_rate, 0.0, run.checkpoints, tqdm(disable=True))
             except DivergenceError:
@@ -223,7 +216,12 @@ class Run:
             raise TimeoutError
         return run.model
 
-    def _trainer(self) -> Trainer:
+    def _batches(self, loss: RelativeLoss | EvenLoss | None) -> Batches | StreamedBatches:
+        seed, units = self.options.seed + (self.processes.rank << 32), loss and loss.units
+        shape = self.recipe.batch
+        return start.training_batches(self.model, self.data, self.samples, shape, seed, units)
+
+    def _trainer(self, own_samples: int) -> Trainer:
         model, data, split, processes = self.model, self.data, self.split, self.processes
         options, recipe = self.options, self.recipe
         constraints = Constraints(model, options.bounds, options.density)
@@ -244,7 +242,7 @@ class Run:
 
         loss = choose_loss(options.loss, model, is_alone=not terms and self.origin is None)
         targets = None if loss is None else loss.units
-        train = start.training_batches(model, data, self.samples, recipe.batch, seed, targets)
+        train = self._batches(loss)
         validation = start.validation_batches(
             model, data, split.validation, recipe.validation_batch, options.seed, targets
         )
@@ -282,7 +280,7 @@ class Run:
             weight_decay=recipe.weight_decay,
             bases_every=recipe.bases_every,
         )
-        weight = processes.size * len(self.samples) / len(split.train)
+        weight = processes.size * own_samples / len(split.train)
         rehearsal = None if old is None else Rehearsal(model, old, seed + 1)
         objective = Objective(model, loss, physics, weight, rehearsal)
         return Trainer(

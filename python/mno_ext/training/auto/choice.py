@@ -11,6 +11,7 @@ from mno_ext.models.mean import kernels_in
 from mno_ext.training.auto.ending import averaged, conclude
 from mno_ext.training.auto.job import Job, Trained
 from mno_ext.training.auto.kernels import kernel_stage
+from mno_ext.training.auto.networks import run_network
 from mno_ext.training.auto.scores import Scores
 from mno_ext.training.calibration import LARGEST_SHARE, check_units, tasks_needed
 from mno_ext.training.folds import make_folds, units_of
@@ -20,7 +21,6 @@ from mno_ext.training.kernel.forecast import forecast
 from mno_ext.training.kernel.runs import obstacle
 from mno_ext.training.loop import DivergenceError
 from mno_ext.training.options import NAMES
-from mno_ext.training.run import Run
 from mno_ext.training.skill import check_skill
 
 # Up to this many samples are few: a kernel is always tried, and every fold is scored.
@@ -55,7 +55,7 @@ def choose_and_train(job: Job, model: str | Surrogate) -> tuple[Surrogate, Histo
             )
     elif not kernels and (model != "auto" or needs or (job.checkpoints.saved and not job.saved)):
         given = job.data, model, job.options, job.budget, job.device, job.processes
-        return Run(*given, job.checkpoints).complete()
+        return run_network(*given, job.checkpoints)
     if isinstance(model, Surrogate):
         job.data = align(model, job.data)
     job.check_checkpoint(model if isinstance(model, str) else type(model).__name__)

@@ -18,12 +18,12 @@ from torch import Tensor
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate, load, save
 from mno_ext.models.datasets import output_chunks
+from mno_ext.training.auto.networks import run_network
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data, differences
 from mno_ext.training.history import History, Record
 from mno_ext.training.options import Options
 from mno_ext.training.processes import Processes
-from mno_ext.training.run import Run
 from mno_ext.training.skill import FitWarning
 
 # A kernel takes no steps. With a budget of steps, each buys it the work of this many seconds.
@@ -139,7 +139,7 @@ class Job:
         )
         options = options if is_whole else replace(options, coverage=None)
         given = self.data, model, options, budget, self.device, self.processes, checkpoints
-        return Run(*given, split).complete()
+        return run_network(*given, split)
 
     def network(
         self, name: str, model: str | Surrogate, split: Split, share: float, scored: Tensor
