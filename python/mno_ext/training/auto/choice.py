@@ -15,6 +15,7 @@ from mno_ext.training.auto.networks import run_network
 from mno_ext.training.auto.scores import Scores
 from mno_ext.training.calibration import LARGEST_SHARE, check_units, tasks_needed
 from mno_ext.training.folds import make_folds, units_of
+from mno_ext.training.grids import find_grid
 from mno_ext.training.history import History
 from mno_ext.training.kernel.effort import affordable_runs
 from mno_ext.training.kernel.forecast import forecast
@@ -93,16 +94,17 @@ def _kernel_share(job: Job) -> float:
     if reason := "the budget is too short" if job.worth < LEAST_WORTH else obstacle(data):
         job.say(f"No kernel is tried: {reason}.")
         return 0.0
-    on_grid = data.shared_points and (data.alpha_dim or 0) + (data.u_dim or 0) > 12
+    split = split_data(data, job.options.seed)
+    on_grid = find_grid(data, split.train) is not None
     if count <= FEW and not on_grid:
         return BESIDE
     runs = min(count, affordable_runs(BESIDE * job.worth, data.sample_values, data.channels or 1))
-    if on_grid and runs <= count / 2 and count > FEW:
+    if on_grid and count > max(FEW, 2 * runs):
         job.say(
             f"No kernel is tried: it could hold only {runs:,} of {count:,} samples in the time."
         )
         return 0.0
-    error = job.decide("forecast", lambda: forecast(data, split_data(data, job.options.seed), runs))
+    error = job.decide("forecast", lambda: forecast(data, split, runs))
     if count <= FEW:
         return BESIDE if error < PROMISING["few"] else TOKEN
     kind = "grid" if on_grid else "some" if count <= SOME else "many"
