@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 # The number of columns of alpha, u, x and y.
 Sizes = Mapping[str, int | None]
-CUES = 9  # that `models.widths` finds
+CUES = 11  # that `models.widths` finds
 
 
 def fingerprint(model: nn.Module) -> str:

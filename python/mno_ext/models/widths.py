@@ -13,11 +13,11 @@ from ..data import Samples
 from ..schema import INPUTS
 from .datasets import CALL_POINTS, CALL_SAMPLES, call, evaluating, warped_outputs
 from .mean import kernels_in
-from .records import CUES, Widths
+from .records import Widths
 from .surrogate import Surrogate
 
-# The cues, in order. Those of a point come first, and then those of a whole sample.
-PROFILE, SLOPE, BEND, MAGNITUDE, DISTANCE, SPREAD, MEAN_SLOPE, MEAN_BEND, DEVIATION = range(CUES)
+PROFILE, DISTANCE, SPREAD = 0, 4, 5  # places among the cues
+NEARBY = 4  # stored points for each axis of x, over which the output's steepness is seen
 NEIGHBOURS = 2  # training inputs toward which, and away from which, an input is moved
 REACH = 0.3  # of the way to each
 _SAME = 1e-4  # a training input this close, per column, is the input itself
@@ -87,6 +87,17 @@ def nearest_points(model: Surrogate, points: Tensor, x: Tensor, count: int = 1) 
     return torch.from_numpy(found[1]).clamp(max=len(points) - 1)
 
 
+def _shape(model: Surrogate, points: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """How steep and how rough outputs (B, P, C) are around each of their points."""
+    near = nearest_points(model, points, points, min(len(points), 1 + NEARBY * model.x_dim)).T
+
+    def around(values: Tensor, count: int = len(near)) -> Tensor:
+        return sum((values[:, index] for index in near[1:count]), values) / min(count, len(near))
+
+    steep = (around(y * y) - around(y) ** 2).clamp(min=0)
+    return steep.sqrt(), around((y - around(y, 1 + 2 * model.x_dim)).square()).sqrt()
+
+
 def find_cues(
     model: Surrogate, widths: Widths, rows: Samples, y: Tensor, spread: Tensor | None = None
 ) -> list[Tensor]:
@@ -97,11 +108,14 @@ def find_cues(
     with evaluating(model):
         centre = levels(model, fixed, call(model, fixed))
         sizes = [*_changes(model, fixed, centre, own, steps), centre - widths.mean]
+        stored = rows._replace(x=widths.points, mask=None)
+        steep, rough = _shape(model, widths.points, levels(model, stored, call(model, stored)))
         slopes, bends = _changes(model, rows, levels(model, rows, y), own, steps)
     if spread is None and (kernels := kernels_in(model)):
         spread = kernels[0].spread(rows.alpha, rows.u).cpu()
     spread = torch.ones_like(y[:, 0]) if spread is None else spread
-    profile = widths.profile[nearest_points(model, widths.points, rows.x)[..., 0]].exp()
+    cells = nearest_points(model, widths.points, rows.x)
+    profile, cells = widths.profile[cells[..., 0]].exp(), cells.view(-1, y.shape[1], 1)
     magnitude = warped_outputs(model.scaling, rows, y).abs()
     of_samples = [each.square().mean(1, keepdim=True).sqrt() for each in sizes]
     found = [
@@ -112,6 +126,7 @@ def find_cues(
         distance[:, None, None],
         spread[:, None],
         *of_samples,
+        *(each.take_along_dim(cells, 1) for each in (steep, rough)),
     ]
     return [each.nan_to_num(0, 1e30) for each in found]
 

@@ -20,7 +20,7 @@ from mno_ext.training.options import Options
 from mno_ext.training.skill import FitWarning
 
 # Samples that are predicted to learn how long calibration takes, and its cost over theirs.
-TIMED_SAMPLES, CALIBRATION_FACTOR = 32, 9.0
+TIMED_SAMPLES, CALIBRATION_FACTOR = 32, 10.0
 MOST_GROWTH = 2.0  # of the error on old tasks, beyond which adapting warns
 BAND_MARGIN = 1.5  # on the old tasks' error, which only a few of them measured
 

@@ -28,7 +28,8 @@ from mno_ext.training.skill import FitWarning
 
 # A kernel takes no steps. With a budget of steps, each buys it the work of this many seconds.
 STEP_SECONDS, MOST_SECONDS = 0.03, 120.0
-FINISHED = 0.95  # the share of the seconds by which the networks are to be trained
+# The share of the seconds by which the networks are to be trained: without bands, and with them.
+FINISHED = 0.96, 0.88
 
 
 class Trained(NamedTuple):
@@ -164,5 +165,5 @@ class Job:
         if self.saved.get("running") == name and (saved := self.checkpoints.saved):
             self.budget.started = time.perf_counter() - self.saved["before"] - saved["seconds"]
             return Budget(saved["settings"]["seconds"], None)
-        left = self.budget.seconds * FINISHED - self.budget.elapsed()
+        left = self.budget.seconds * FINISHED[bool(self.options.coverage)] - self.budget.elapsed()
         return Budget(self.processes.lead(lambda: max(0.05, share * left)), None)
