@@ -35,6 +35,8 @@ DIVERGED_LOSS = 10.0
 
 # Sees the model and the record of each validation. A true result stops the run.
 Callback = Callable[[Surrogate, Record], Any]
+# From the steps and the seconds so far to the share of a lead-in that is done.
+Progress = Callable[[int, float], float]
 
 
 class DivergenceError(RuntimeError):
@@ -169,15 +171,15 @@ class Trainer:
             self.model.load_state_dict(self.best_weights)
             self.model.eval()
 
-    def lead_in(self, rate: float, length: float) -> float:
-        """The first seconds or steps of `run`, which leave no record. It returns the validation
+    def lead_in(self, rate: float, progress: Progress) -> float:
+        """The first steps of `run`, which leave no record. It returns the validation
         loss of the mean weights over their last part."""
         at, budget, start = self.at, self.budget, self.budget.elapsed()
         used, done = budget.remainder(0.0, 0.0), 0.0
         self.model.train()
         while done < 1:
             self._step(rate)
-            done = (at.step if budget.steps else budget.elapsed() - start) / length
+            done = progress(at.step, budget.elapsed() - start)
             at.share, done = self.processes.largest(min(used(at.step), 0.5), done)
             if done > 1 - AVERAGED_SHARE:
                 self.average.add()

@@ -30,7 +30,7 @@ from mno_ext.training.constraints import Constraints
 from mno_ext.training.finish import finish, record_accuracy, seconds_to_finish
 from mno_ext.training.guessed_tasks import guess_records
 from mno_ext.training.history import History
-from mno_ext.training.loop import DivergenceError, Trainer
+from mno_ext.training.loop import DivergenceError, Progress, Trainer
 from mno_ext.training.loss import EvenLoss, RelativeLoss, choose_loss
 from mno_ext.training.memory import affordable
 from mno_ext.training.objective import Objective
@@ -172,20 +172,21 @@ class Run:
         is_useful = check_skill(model, self.data, self.split, trainer.at.step)
         return model, History(settings, self.split, trainer.records, is_useful)
 
-    def lead_in(self, length: float, outputs: Choice) -> float:
-        """Make the first seconds or steps of the run, and return its loss on validation.
+    def lead_in(self, progress: Progress, outputs: Choice) -> tuple[float, int]:
+        """Make the first steps of the run. Return its loss on validation, and their number.
 
         A rival gets as many, which the budget pays for. So that the two do not hold the data twice,
         they draw from a part of it.
         """
         samples, self.outputs = self.samples, copy.deepcopy(outputs)
         self.samples = random_part(samples, self._few_samples())
-        self.budget.spent_steps = outputs.steps + (int(length) if self.budget.steps else 0)
+        self.budget.spent_steps = outputs.steps
         self.trainer = trainer = self._trainer(len(samples))
         with _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
-            loss = trainer.lead_in(self.recipe.learning_rate, length)
+            loss = trainer.lead_in(self.recipe.learning_rate, progress)
         self.samples = samples
-        return max(0.0, loss) if math.isfinite(loss) else math.inf
+        self.budget.spent_steps += trainer.at.step
+        return max(0.0, loss) if math.isfinite(loss) else math.inf, trainer.at.step
 
     def _few_samples(self) -> int:
         return max(SUBSET_SAMPLES, SUBSET_VALUES // self.data.sample_values)

@@ -68,7 +68,7 @@ def choose_recipe(model: SpectralMNO, data: Dataset, train: Tensor, cores: int) 
     return Recipe(
         BatchShape(frames, 1, points),
         BatchShape(max(1, VALIDATED_NODES // nodes // 4), 1, points),
-        learning_rate=0.016 * (LANES / model.width) ** 0.4,
+        learning_rate=0.018 * (LANES / model.width) ** 0.15,
         weight_decay=0.01,
         bases_every=10,
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
-from mno_ext.data.subsets import bounded_part, inputs_only, random_part
+from mno_ext.data.subsets import bounded_part, random_part
 from mno_ext.models import Surrogate
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints
@@ -18,15 +18,19 @@ from mno_ext.training.processes import Processes
 from mno_ext.training.run import Run
 from mno_ext.training.structure import affine_rank
 
-# These two are for inputs that are rough, and for those that are not. The share of the budget that
-# each network gets to start with:
-SHARE = {True: 0.03, False: 0.07}
-# The spectral one gains more from the rest, so it goes on with up to this many times the error.
-ALLOWANCE = {True: 3.0, False: 1.5}
-# The limits of a start. Less tells nothing, and no checkpoint is written during it.
-SECONDS, STEPS, MOST_SHARE = (1.2, 60.0), (50, 2000), 0.125
-# Inputs are rough if this many patterns leave more than this share of their variation.
-PATTERNS, LEFT, ROUGH_SAMPLES = 24, 0.01, 128
+# The first steps say little, so a start has this many, and this share of the budget, if it can.
+TELLING_STEPS, TELLING_SHARE = 200, 0.03
+# The largest share for a start: if the inputs are rough, where there is little doubt, and if not.
+MOST_SHARE = {True: 0.03, False: 0.1}
+# The limits of a start. Less is not worth making, and no checkpoint is written during it.
+SECONDS, STEPS, AFFORDABLE = (1.2, 60.0), (50, 2000), 0.125
+# The spectral network starts more slowly. After the telling steps, it wins with up to this many
+# times the other's error; later with less.
+ALLOWANCE = 2.5
+# Inputs are rough if this many patterns leave more than this share of their variation. Outputs
+# that are not rough by the second pair suit the separable network, unless there is time to check.
+ROUGH_INPUTS, ROUGH_OUTPUTS, AMPLE = (24, 0.01), (32, 0.008), 100
+LOOKED_SAMPLES, LOOKED_POINTS = 256, 2048
 
 
 def run_network(
@@ -51,48 +55,68 @@ def run_network(
         is_spectral = saved["settings"]["model"] == "SpectralMNO"
         return start("spectral" if is_spectral else "separable").complete()
     train = data.counted_samples() if split is None else split.train
-    reason, is_rough = processes.lead(lambda: _look(data, train, options))
+    whole, (least, most) = budget.seconds or budget.steps or 0, SECONDS if budget.seconds else STEPS
+    reason, is_rough = processes.lead(lambda: _look(data, train, options, whole >= AMPLE * least))
     if reason:
         return start("separable").complete(f"Chose the separable network: {reason}.")
-    whole, (least, most) = budget.seconds or budget.steps or 0, SECONDS if budget.seconds else STEPS
-    length = min(most, max(least, SHARE[is_rough] * whole))
-    if length > MOST_SHARE * whole:
+    if least > AFFORDABLE * whole:
         name, kind = ("spectral", "rough") if is_rough else ("separable", "simple")
         note = f"Chose the {name} network for {kind} inputs, with no time to try the other."
         return start(name).complete(note)
 
+    shortest, longest = (
+        min(most, max(least, s * whole)) for s in (TELLING_SHARE, MOST_SHARE[is_rough])
+    )
+
+    def progress(steps: int, seconds: float) -> float:
+        spent = seconds if budget.seconds else steps
+        return max(spent / longest, min(spent / shortest, steps / TELLING_STEPS))
+
     runs = {name: start(name) for name in ("separable", "spectral")}
     outputs = runs["separable"].choose_outputs()
-    errors = {name: math.sqrt(run.lead_in(length, outputs)) for name, run in runs.items()}
-    wins = errors["spectral"] < ALLOWANCE[is_rough] * errors["separable"]
+    starts = {name: run.lead_in(progress, outputs) for name, run in runs.items()}
+    errors = {name: math.sqrt(loss) for name, (loss, _) in starts.items()}
+    allowance = 1 + (ALLOWANCE - 1) * min(1.0, TELLING_STEPS / starts["spectral"][1])
+    wins = errors["spectral"] < allowance * errors["separable"]
     best, other = ("spectral", "separable") if wins else ("separable", "spectral")
     del runs[other]
     note = (
-        f"Chose the {best} network: after {length:.0f} {'s' if budget.seconds else 'steps'} it "
-        f"left {100 * errors[best]:.3g}% of the variation of y, and the {other} one "
-        f"{100 * errors[other]:.3g}%"
+        f"Chose the {best} network: after {starts[best][1]} steps it left "
+        f"{100 * errors[best]:.3g}% of the variation of y, and the {other} one "
+        f"{100 * errors[other]:.3g}% after {starts[other][1]}"
     )
     note += "; it gains more from a longer run." if errors[best] > errors[other] else "."
     return runs[best].complete(note)
 
 
-def _look(data: Dataset, train: Tensor, options: Options) -> tuple[str | None, bool]:
-    """Why only the separable network suits the data, if so, and whether its fields are rough."""
+def _look(
+    data: Dataset, train: Tensor, options: Options, has_time: bool
+) -> tuple[str | None, bool]:
+    """Why the separable network needs no rival, if so, and whether the input fields are rough."""
     if options.equations:
         return "an equation needs its smooth derivatives", False
     if (layout := find_grid(data, train)) is None:
         return "no input lies on the grid of x", False
-    if _is_rough(data, train, layout["columns"]):
+    points, inputs, outputs = random_part(torch.arange(data.points), LOOKED_POINTS), [], []
+    columns = layout["columns"][
+        :, random_part(torch.arange(layout["columns"].shape[1]), LOOKED_POINTS), 0
+    ]
+    for chunk in data.chunks(random_part(bounded_part(data, train), LOOKED_SAMPLES)):
+        assert chunk.y is not None
+        inputs.append(torch.cat([each for each in chunk[:2] if each is not None], 1)[:, columns])
+        outputs.append(torch.atleast_3d(chunk.y)[:, points].mT)
+    if _is_rough(torch.cat(inputs), *ROUGH_INPUTS):
         return None, True
-    return None if affine_rank(data, train) is None else "y is linear in a simple u", False
+    if affine_rank(data, train) is not None:
+        return "y is linear in a simple u", False
+    if has_time or data.mask is not None or _is_rough(torch.cat(outputs), *ROUGH_OUTPUTS):
+        return None, False
+    return "a few patterns make up the inputs and the outputs", False
 
 
-def _is_rough(data: Dataset, train: Tensor, columns: Tensor) -> bool:
-    """Whether the fields in these columns of [alpha, u] vary in many ways."""
-    view = inputs_only(data)
-    rows = view.take(random_part(bounded_part(view, train), ROUGH_SAMPLES))
-    fields = torch.cat([each for each in rows[:2] if each is not None], 1)[:, columns[..., 0]]
+def _is_rough(fields: Tensor, patterns: int, share: float) -> bool:
+    """Whether so many patterns leave more than this share of fields (samples, channels, points)."""
     fields = fields.double() - fields.double().mean(0)
     fields = (fields / fields.abs().amax((0, 2), keepdim=True).clamp(min=1e-300)).flatten(1)
     variances = torch.linalg.eigvalsh(fields @ fields.T).flip(0)
-    return bool(variances[min(PATTERNS, len(fields) // 2) :].sum() > LEFT**2 * variances.sum())
+    return bool(variances[min(patterns, len(fields) // 2) :].sum() > share**2 * variances.sum())
