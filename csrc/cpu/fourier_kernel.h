@@ -7,6 +7,10 @@
 
 namespace mno::cpu::MNO_ISA {
 
+// Whether common cases get code of their own. SSE2 is for old processors, and not worth the time
+// that this takes to compile.
+constexpr bool kSpecialised = kLanes > 4 || kRegisters > 16;
+
 struct Complex {
   Vector re, im;
 };
@@ -159,7 +163,7 @@ void passes(const FourierPlan& plan, Index first, float* field, Index size, Comp
     }
   };
   if (kInverse) rest();
-  const auto run = real.data ? pass_for<kInverse, true> : pass_for<kInverse, false>;
+  const auto run = real.data ? pass_for<kInverse, kSpecialised> : pass_for<kInverse, false>;
   run(pass.radix)(pass, field, size, spare, real);
   if (!kInverse) rest();
 }
@@ -167,7 +171,7 @@ void passes(const FourierPlan& plan, Index first, float* field, Index size, Comp
 // From `real` to `field`, or back, without any scaling. `spare` holds twice the largest radix.
 template <bool kInverse>
 void transform(const FourierPlan& plan, const RealField real, float* field, Complex* spare) {
-  if (plan.halved() && plan.pass_count && real.lanes == kLanes) {
+  if (kSpecialised && plan.halved() && plan.pass_count && real.lanes == kLanes) {
     return passes<kInverse>(plan, 0, field, plan.size, spare, real);
   }
   const Index points = plan.points, step = plan.halved() ? kLanes : kComplex;

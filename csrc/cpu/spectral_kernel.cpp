@@ -200,9 +200,10 @@ class SpectralWorker {
   }
 
   void any_convolution(Index sample) const {
-    if (s.backward)
-      return s.rank == 1 ? convolve_backward<1>(sample) : convolve_backward<0>(sample);
-    s.rank == 1 ? convolve<1>(sample) : convolve<0>(sample);
+    if (kSpecialised && s.rank == 1) {
+      return s.backward ? convolve_backward<1>(sample) : convolve<1>(sample);
+    }
+    s.backward ? convolve_backward<0>(sample) : convolve<0>(sample);
   }
 
   // Calls body(first point, count) for this member's tiles.
@@ -341,10 +342,13 @@ class SpectralWorker {
   }
 
   // The thinnest layers have code of their own.
+  template <bool kThin = kSpecialised>
   void any_block(Index sample) const {
-    if (channels == 8 && hidden == 8) return block_as<8, 8>(sample);
-    if (channels == 16 && hidden == 8) return block_as<16, 8>(sample);
-    if (channels == 16 && hidden == 16) return block_as<16, 16>(sample);
+    if constexpr (kThin) {
+      if (channels == 8 && hidden == 8) return block_as<8, 8>(sample);
+      if (channels == 16 && hidden == 8) return block_as<16, 8>(sample);
+      if (channels == 16 && hidden == 16) return block_as<16, 16>(sample);
+    }
     block_as<0, 0>(sample);
   }
 

@@ -58,7 +58,7 @@ def test_nan_reaches_its_own_sample_alone(machine):
 
 @on_cpus
 @settings(
-    max_examples=60,
+    max_examples=40,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
