@@ -2,18 +2,18 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Dataset, Samples
-from ..data.formats.arrays import Array
-from ..data.geometry import morph
-from ..data.stored import OnDisk
+from .. import _morph as morph
 from ..schema import Schema
 from .surrogate import Surrogate
+
+if TYPE_CHECKING:
+    from ..data import Dataset, Samples
 
 _RECORDS = ("statistics", "bands", "accuracy", "seen", "support")
 _CARRIED = ("schema", "_schema", "scaling", "clip", *_RECORDS)
@@ -82,7 +82,7 @@ def _mapped(
     )
 
 
-def on_reference(model: Surrogate, rows: Samples) -> tuple[Surrogate, Samples]:
+def on_reference(model: Surrogate, rows: "Samples") -> tuple[Surrogate, "Samples"]:
     """The model that has the records, and samples with the points that it takes."""
     if not isinstance(model, Morphed) or rows.alpha is None:
         return model, rows
@@ -91,13 +91,16 @@ def on_reference(model: Surrogate, rows: Samples) -> tuple[Surrogate, Samples]:
     return model.member, rows._replace(x=x)
 
 
-def unwrapped(model: Surrogate, data: Dataset) -> tuple[Surrogate, Dataset]:
+def unwrapped(model: Surrogate, data: "Dataset") -> tuple[Surrogate, "Dataset"]:
     """Likewise for a dataset that is aligned to the model."""
     return (model.member, reference_data(data)) if isinstance(model, Morphed) else (model, data)
 
 
-def reference_data(data: Dataset) -> Dataset:
+def reference_data(data: "Dataset") -> "Dataset":
     """The same samples with their points on the reference shape. Arrays on disk stay there."""
+    from ..data.formats.arrays import Array
+    from ..data.stored import OnDisk
+
     domain, result = _tensors(data.schema), copy.copy(data)
     shape = (*data.sample_shape, data.points, data.x_dim)
     numbers = np.arange(len(data)).reshape(data.sample_shape)

@@ -206,6 +206,7 @@ def _spacing(points: np.ndarray, mesh: Mesh | None) -> np.ndarray:
 
 def _sensors(runs: Sequence[np.ndarray], typical: int) -> np.ndarray:
     """A fine run's own sensors, and those of other runs where it has none, as in a hole."""
+    runs = [_thinned(run, MAX_SENSORS) for run in runs] if runs[0].shape[1] > 1 else runs
     sensors = runs[typical][merged(runs[typical])[0]]
     if sensors.shape[1] == 1:  # as dense as the runs' own are on average
         ranks = np.linspace(0, 1, min(MAX_SENSORS, max(map(len, runs))))
@@ -222,8 +223,11 @@ def _sensors(runs: Sequence[np.ndarray], typical: int) -> np.ndarray:
         distances, nearest = (tree := scipy.spatial.KDTree(sensors)).query(run)
         gaps = tree.query(sensors[nearest], [min(len(sensors), 3)])[0][:, 0]
         sensors = np.vstack([sensors, run[distances > np.maximum(own, gaps)]])
-    kept = np.random.default_rng(0).permutation(len(sensors))[:MAX_SENSORS]
-    return sensors[np.sort(kept)]
+    return _thinned(sensors, MAX_SENSORS)
+
+
+def _thinned(rows: np.ndarray, count: int) -> np.ndarray:
+    return rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:count])]
 
 
 def _variety(runs: Sequence[np.ndarray]) -> float:
@@ -234,8 +238,10 @@ def _variety(runs: Sequence[np.ndarray]) -> float:
 
 def _round_trip(points: np.ndarray, field: Sampled, sensors: np.ndarray) -> float:
     """The relative L2 error of a run's values, moved onto the sensors and back."""
-    back = resampled(sensors, resampled(points, field.values, sensors)[0], points)[0]
-    return float(np.linalg.norm(back - field.values) / (np.linalg.norm(field.values) or 1))
+    some = _thinned(np.arange(len(points)), MAX_SENSORS)
+    there, values = resampled(points, field.values, sensors)[0], field.values[:, some]
+    back = resampled(sensors, there, points[some])[0]
+    return float(np.linalg.norm(back - values) / (np.linalg.norm(values) or 1))
 
 
 def with_gaps(schema: Schema, gaps: Gaps) -> Schema:

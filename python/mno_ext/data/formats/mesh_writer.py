@@ -36,8 +36,9 @@ def write(path: Path, times: Sequence[float], steps: Sequence[Any], overwrite: b
                 ElementTree.ElementTree(root).write(temporary, "utf-8", xml_declaration=True)
             elif suffix == ".vtu":
                 meshio.vtu.write(temporary, _plain(steps[0], _for_xml))
-            elif suffix == ".vtk":
-                meshio.vtk.write(temporary, _plain(steps[0], lambda name: quote(name, "[]()/")))
+            elif suffix == ".vtk":  # ParaView refuses the integers that meshio writes in 5.1
+                mesh = _plain(steps[0], lambda name: quote(name, "[]()/"))
+                meshio.vtk.write(temporary, mesh, fmt_version="4.2")
             elif len(steps) == 1:  # with its values inside, so that it is one file
                 meshio.xdmf.write(temporary, _plain(steps[0], str), data_format="XML")
             else:

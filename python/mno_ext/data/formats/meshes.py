@@ -85,10 +85,10 @@ def open_mesh(path: Path) -> tuple[list[float] | None, list[Any]]:
         return None, [meshio.vtu.read(str(path))]
     if suffix == ".vtk":
         with path.open("rb") as file:
-            is_grid = re.search(rb"DATASET\s+(STRUCTURED|RECTILINEAR)", file.read(1024))
+            grid = re.search(rb"DATASET\s+(STRUCTURED|RECTILINEAR)", file.read(1024))
             file.seek(0)
             # meshio fails on grids in version 5.1, which writes them as 4.2 does.
-            is_grid = is_grid and file.readline().startswith(b"# vtk DataFile Version 5")
+            is_grid = grid and file.readline().startswith(b"# vtk DataFile Version 5")
             mesh = meshio.vtk._vtk_42.read(file) if is_grid else meshio.vtk.read(str(path))
         mesh.point_data, mesh.cell_data = (  # the format writes a space as %20
             {unquote(name): values for name, values in each.items()}

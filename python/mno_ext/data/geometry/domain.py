@@ -13,8 +13,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from mno_ext import _morph as morph
 from mno_ext.data.formats.meshes import Mesh
-from mno_ext.data.geometry import landmarks, morph
+from mno_ext.data.geometry import landmarks
 from mno_ext.data.geometry.skin import Skin
 
 SHAPE = "shape"  # the name of the input
@@ -219,8 +220,8 @@ def _fits(
     inside: np.ndarray, skin: Skin, outline: np.ndarray, reference: Skin, marks: np.ndarray
 ) -> bool:
     def mapped(points: np.ndarray) -> np.ndarray:
-        given = outline.reshape(1, *marks.shape), marks, points[None]
-        return morph.spline(*map(torch.from_numpy, given))[0].numpy()
+        places, at = torch.from_numpy(outline).view(1, *marks.shape), torch.from_numpy(points)
+        return morph.spline(places, torch.from_numpy(marks), at[None])[0].numpy()
 
     size, axes = np.ptp(marks, axis=0).max(), marks.shape[1]
     on, inside = (at[:: 1 + len(at) // _CHECKED_POINTS] for at in (skin.centres, inside))

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
+import torch
 
+from mno_ext._morph import bending
 from mno_ext.data.geometry.skin import Skin
 
 # For each dimension of the boundary. A map costs the cube of their number, and that many a point.
@@ -95,6 +97,11 @@ class Landmarks:
         order = sizes.argsort(kind="stable")
         firsts = np.unique(skin.facets[order], return_index=True)[1] // skin.facets.shape[1]
         self.facets = order[firsts[chosen]]
+        own = (skin.facets[:, :, None] == chosen).any(1) if skin.points.shape[1] == 2 else None
+        if own is not None:  # those between two segments of one patch may slide
+            same = patches.labels[:, None] == patches.labels[self.facets]
+            self.is_inner = (own.sum(0) == 2) & ((own & same).sum(0) == 2)
+            self.bending = bending(torch.from_numpy(self.points)).numpy()
 
     def on(self, skin: Skin) -> tuple[np.ndarray, np.ndarray]:
         """Their places (K, d) on another skin, and its normals there.
@@ -136,7 +143,17 @@ class Landmarks:
             nearest = tree.query(np.column_stack([places, apart * there]))[1]
             normals = skin.directions[nearest]
             places -= normals * ((places - skin.centres[nearest]) * normals).sum(1, keepdims=True)
+        if places.shape[1] == 2 and own is self.levels[0]:
+            free = self.is_inner & ~is_curve[here]
+            slid = self._slid(places, normals[free, ::-1] * [1, -1], free)
+            places[free] = slid.clip(other.low[there][free], other.high[there][free])
         return places, normals
+
+    def _slid(self, places: np.ndarray, tangents: np.ndarray, free: np.ndarray) -> np.ndarray:
+        """Along straight edges, to where the map bends least: a wall follows a hole beside it."""
+        forces = (self.bending[free] @ (places - places.mean(0)) * tangents).sum(1)
+        stiffness = self.bending[free][:, free] * (tangents @ tangents.T)
+        return places[free] - np.linalg.solve(stiffness, forces)[:, None] * tangents
 
 
 def _shares(curve: np.ndarray) -> np.ndarray:

@@ -53,8 +53,8 @@ def meshes(contents: Contents) -> Reading | None:
         n for n, a in held[0].items() if {*PLACES} & {*(a.dims or ())} and n not in COORDINATES
     ]
     numbers = [n for n, a in held[0].items() if a.size == 1 and not a.dims and "@" not in n]
-    stated = {name: _read(name, held) for name in numbers if all(name in each for each in held)}
-    stated = {name: np.hstack(values) for name, values in stated.items() if _differ(values)}
+    read = {name: _read(name, held) for name in numbers if all(name in each for each in held)}
+    stated = {name: np.hstack(values) for name, values in read.items() if _differ(values)}
     reading.specs += [Spec("x" if name in _STEP else "alpha", name) for name in stated]
     _add_fields(reading, fields, held)
     if len(runs) == len(contents.sources):

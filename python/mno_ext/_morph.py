@@ -49,7 +49,7 @@ def _kernel(a: Tensor, b: Tensor) -> Tensor:
 def spline(places: Tensor, landmarks: Tensor, points: Tensor, solve: Solver = solve) -> Tensor:
     """The thin-plate spline that takes `places` (B, K, d) to `landmarks` (K, d), at (B, J, d)."""
     centre = landmarks.mean(0)
-    size = (landmarks - centre).abs().amax()
+    size = (landmarks - centre).abs().max()
     origin = places.mean(1, keepdim=True)
     places, points = (places - origin) / size, (points - origin) / size
     (count, axes), batch = landmarks.shape, places.shape[0]
@@ -66,6 +66,16 @@ def spline(places: Tensor, landmarks: Tensor, points: Tensor, solve: Solver = so
         return basis(points) @ weights + centre
     pieces = points.split(max(1, MAPPED_PAIRS // max(1, batch * count)), 1)
     return torch.cat([basis(piece) @ weights for piece in pieces], 1) + centre
+
+
+def bending(landmarks: Tensor) -> Tensor:
+    """(K, K): the spline that gives the landmarks the values v has the energy v @ this @ v."""
+    centred = landmarks - landmarks.mean(0)
+    centred, count = centred / centred.abs().max(), len(landmarks)
+    affine = torch.cat([torch.ones_like(centred[:, :1]), centred], 1)
+    top = torch.cat([_kernel(centred, centred), affine], 1)
+    system = torch.cat([top, torch.nn.functional.pad(affine.T, (0, affine.shape[1]))])
+    return torch.linalg.pinv(system, hermitian=True)[:count, :count]
 
 
 def monomials(parameters: Tensor, factors: Tensor) -> Tensor:
