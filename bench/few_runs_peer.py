@@ -3,8 +3,8 @@
 Parameters that span decades are put on a logarithmic scale, and an input function is reduced to
 its principal components. Each channel is reduced by POD. The kernel has a length for each
 parameter and a noise term, and is the likelier of RBF and Matern 5/2, from several starts. Each
-leading mode then gets its own kernel. A positive channel is also tried by its logarithm, and the
-leave-one-out error decides.
+leading mode then gets its own kernel. A positive channel is also tried by its logarithm, and a field
+as a size times a shape. The leave-one-out error decides.
 """
 
 import hashlib
@@ -61,6 +61,17 @@ def _channel(known: np.ndarray, new: np.ndarray, y: np.ndarray) -> np.ndarray:
     if y.min() > 0:
         fits.append([np.exp(each) for each in _field(known, new, np.log(y))])
     sizes = np.linalg.norm(y, axis=1) + 1e-300
+    if y.shape[1] > 1:
+        size, shape = (
+            _field(known, new, np.log(sizes)[:, None]),
+            _field(known, new, y / sizes[:, None]),
+        )
+        centre = np.exp(size[0][0]) * shape[0][0]
+        spreads = (size[0][2] - size[0][0]) * shape[0][0], shape[0][2] - shape[0][0]
+        width = np.exp(size[0][0]) * np.hypot(*spreads)
+        fits.append(
+            [np.stack([centre, centre - width, centre + width]), np.exp(size[1]) * shape[1]]
+        )
     return min(fits, key=lambda fit: np.mean(np.linalg.norm(fit[1] - y, axis=1) / sizes))[0]
 
 
