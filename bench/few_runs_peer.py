@@ -3,8 +3,8 @@
 Parameters that span decades are put on a logarithmic scale, and an input function is reduced to
 its principal components. Each channel is reduced by POD. The kernel has a length for each
 parameter and a noise term, and is the likelier of RBF and Matern 5/2, from several starts. Each
-leading mode then gets its own kernel. A positive channel is also tried by its logarithm, and a field
-as a size times a shape. The leave-one-out error decides.
+leading mode then gets its own kernel. A positive channel is also tried by its logarithm, and a
+field as a size times a shape. The leave-one-out error decides.
 """
 
 import hashlib
