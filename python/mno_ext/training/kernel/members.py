@@ -125,6 +125,20 @@ def _solve(z: Tensor, coefficients: Tensor, tuned: Tuned) -> tuple[Fitted, Tenso
     return Fitted(tuned, theta, mean, variances), solved.precision
 
 
+def _fold_variances(term: Fitted, precision: Tensor, fold: Fold) -> Tensor:
+    """Those of a fold's process, made about as overconfident as the final model's.
+
+    That is tuned on every run that gives its variance, but on more runs than a fold. So this is
+    halfway between the variance of the runs that were tuned on and that of all.
+    """
+    rest = torch.ones(len(precision), dtype=torch.bool).index_fill_(0, fold.train, False)
+    theta = term.theta[rest]
+    errors = torch.linalg.solve_ex(precision[rest][:, rest], theta.flatten(1)).result
+    energy = term.variances * (len(rest) - 1) - (theta * errors.view_as(theta)).sum((0, 2))
+    tuned = (energy / max(1, len(fold.train) - 1)).nan_to_num(0, 0, 0)
+    return (tuned.maximum(term.variances / 100) * term.variances).sqrt()
+
+
 def average(
     z: Tensor,
     coefficients: Tensor,
@@ -155,7 +169,8 @@ def average(
                 term, precision = _solve(z, coefficients, tuned)
                 error, variance = left_out(precision, term.theta.flatten(1), fold)
                 errors[-1][index, ..., tuned.modes] = error.view(-1, *term.mean.shape)
-                variances[-1][index] += variance[:, None] * term.variances
+                own = term.variances if final is None else _fold_variances(term, precision, fold)
+                variances[-1][index] += variance[:, None] * own
                 fitted[index].append(term)
     error, variance = torch.cat(errors, 1), torch.cat(variances, 1)
     sizes = error.flatten(2).norm(dim=2).mean(1).clamp(min=1e-300)
@@ -163,10 +178,12 @@ def average(
     weights = weights * (weights > LEAST_WEIGHT * weights.sum())
     weights, terms = weights / weights.sum(), []
     for index in weights.nonzero()[:, 0].tolist():
-        own = (
+        kept = (
             fitted[index]
             if final is None
             else [_solve(z, coefficients, t)[0] for t in final[index]]
         )
-        terms += [Fitted(term.tuned, *(weights[index] * each for each in term[1:])) for term in own]
+        terms += [
+            Fitted(term.tuned, *(weights[index] * each for each in term[1:])) for term in kept
+        ]
     return Average(terms, torch.tensordot(weights, error, 1), torch.tensordot(weights, variance, 1))
