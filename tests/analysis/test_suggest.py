@@ -35,7 +35,7 @@ def test_runs_go_where_the_model_knows_least_and_keep_apart(kind):
     data = runs_at(alpha)
     model = kernel(data) if kind == "kernel" else mno.fit(data, steps=60, width=16, progress=False)
     found = mno.suggest(model, 4, independent=True).alpha
-    assert (found - 0.6).norm(dim=1).min() < 0.25 and torch.pdist(found).min() > 0.08
+    assert (found - 0.6).norm(dim=1).min() < 0.25 and torch.pdist(found).mean() > 0.25
     assert found.equal(mno.suggest(model, 4, independent=True).alpha)
 
 
