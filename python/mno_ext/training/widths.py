@@ -76,6 +76,7 @@ def _gather(
                 chunk._replace(x=chunk.x[some], y=chunk.y[:, some]),
                 predicted[:, some],
             )
+        assert chunk.y is not None
         mask = (
             torch.ones(predicted.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
         )
