@@ -26,7 +26,7 @@ from .spectral import SpectralMNO
 from .support.record import Support
 from .surrogate import CLASSES, Surrogate
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORDS = {
     "statistics": TaskStatistics,
     "bands": Bands,
@@ -91,7 +91,7 @@ def checked_points(model: Surrogate, points: Tensor) -> Tensor:
 def rebuild(
     header: Any, tensors: dict[str, Tensor], own: dict[str, Any], tolerance: float
 ) -> Surrogate:
-    if header["format_version"] not in (1, FORMAT_VERSION):
+    if header["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"it has format version {header['format_version']}, and this release reads "
             f"versions up to {FORMAT_VERSION}; upgrade mno-ext"

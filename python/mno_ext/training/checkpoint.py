@@ -21,7 +21,7 @@ from mno_ext._files import atomic_write
 from mno_ext.data import Dataset
 from mno_ext.training.processes import Processes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _KEY = "mno_ext_checkpoint"
 # Checkpoints are this many seconds apart, or more if writing would take over this share of a run.
 INTERVAL, WRITING_SHARE = 10.0, 0.01
@@ -65,7 +65,7 @@ def read_state(path: Path) -> State:
                 raise ValueError("it is not a checkpoint")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         state = json.loads(metadata[_KEY])
-        if state["format_version"] not in (1, FORMAT_VERSION):
+        if state["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"it has format version {state['format_version']}, and this release reads "
                 f"versions up to {FORMAT_VERSION}"

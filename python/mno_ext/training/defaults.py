@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from mno_ext.data import Dataset
 from mno_ext.data.batches import BatchShape, keeps_shared_points
 from mno_ext.models import MODELS, OperatorModel, Surrogate
 from mno_ext.training.budget import Budget
+from mno_ext.training.history import Record
 from mno_ext.training.inputs import MAX_SCALARS
 from mno_ext.training.structure import affine_rank, is_smooth, resolved_harmonics
 
@@ -29,6 +31,8 @@ MIN_CONVOLVED_AXIS = 8
 CONVOLUTION_DROPOUT = 0.2
 # With more samples than this, the rate for a fitted model grows with their square root.
 ADAPTING_SAMPLES = 30
+# Noise is looked for after so many passes over the samples, and within these ratios of the losses.
+SETTLED_PASSES, NOISY_RATIOS = 6, (0.75, 1.0, 1.4, 1.8)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,18 @@ class Recipe:
     # lags behind them, and the steps become too short.
     betas: tuple[float, float] = (0.9, 0.9)
     bases_every: int = 20  # steps between the optimiser's changes of basis
+    # Added to the decay while most of the error is noise, which a network would learn by heart.
+    # Both losses are then alike. Otherwise validation, on averaged weights, is well below the
+    # loss of the steps, or for lack of samples far above it; more decay hurts in both cases.
+    noise_decay: float = 0.0
+
+    def decay(self, record: Record, samples: int) -> float:
+        """The weight decay after this validation, with so many samples to train on."""
+        passes = record.step * self.batch.tasks * self.batch.inputs / samples
+        if passes < SETTLED_PASSES or record.train_loss <= 0:
+            return self.weight_decay
+        share = np.interp(record.validation_loss / record.train_loss, NOISY_RATIOS, (0, 1, 1, 0))
+        return self.weight_decay + self.noise_decay * float(share)
 
 
 def count_cores(device: torch.device) -> int:

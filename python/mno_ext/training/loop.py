@@ -114,7 +114,10 @@ class Trainer:
         budget: Budget,
         processes: Processes,
         callback: Callback | None,
+        decay: Callable[[Record], float],
     ) -> None:
+        """`decay` gives the weight decay for the steps after a validation."""
+        self.decay = decay
         self.model, self.loss, self.physics = objective.model, objective.loss, objective.physics
         self.rehearsal = objective.rehearsal
         self.callback, self.is_stopped = callback, False
@@ -242,6 +245,7 @@ class Trainer:
             self.records.append(record)
             self._call_back()
         self._start_interval()
+        self.optimiser.weight_decay = self.decay(record)
         if self.physics is not None:
             self.physics.balance(self.processes)
         self.model.train()
@@ -279,6 +283,8 @@ class Trainer:
             part.load_state_dict(state[name])
         self.at, self.best_weights = _Position(**state["position"]), state["best"]
         self.records = [Record(**record) for record in state["records"]]
+        if self.records:
+            self.optimiser.weight_decay = self.decay(self.records[-1])
         self.budget.started -= state["seconds"]
         own, device = state["processes"][str(self.processes.rank)], self.validation.device
         self.train.load_state_dict(own["batches"])

@@ -94,7 +94,7 @@ class Run:
         if (part := spectral_part(model)) is not None:
             self.recipe = spectral.choose_recipe(part, data, self.split.train, cores)
         if self.origin is not None:
-            self.recipe = replace(self.recipe, weight_decay=0.0)
+            self.recipe = replace(self.recipe, weight_decay=0.0, noise_decay=0.0)
         if options.learning_rate is not None:
             self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
         self.samples = processes.shard(self.split.train, data.task_ids())
@@ -287,6 +287,7 @@ class Run:
         return Trainer(
             *(objective, optimiser, constraints, train, validation, self.budget, processes),
             options.callback,
+            lambda record: recipe.decay(record, max(1, len(split.train) // processes.size)),
         )
 
     def _remember(self, learners: list[Surrogate]) -> None:

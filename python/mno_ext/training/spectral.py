@@ -71,6 +71,7 @@ def choose_recipe(model: SpectralMNO, data: Dataset, train: Tensor, cores: int) 
         learning_rate=0.018 * (LANES / model.width) ** 0.15,
         weight_decay=0.01,
         bases_every=10,
+        noise_decay=0.3,
     )
 
 

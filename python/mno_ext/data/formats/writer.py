@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from mno_ext._files import atomic_write
 from mno_ext.data.formats.arrays import MAX_BYTES
 
-VERSION = 2
+VERSION = 3
 VERSION_KEY = "mno_data_version"  # a root attribute in HDF5, and the archive's comment in .npz
 HDF5_SUFFIXES = (".h5", ".hdf5")
 
