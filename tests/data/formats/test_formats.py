@@ -186,8 +186,8 @@ def test_a_newer_version_is_refused(tmp_path):
         h5py.File(tmp_path / "a.h5", "a") as file,
         zipfile.ZipFile(tmp_path / "a.npz", "a") as zipped,
     ):
-        assert (file.attrs["mno_data_version"], zipped.comment) == (2, b"mno_data_version=2")
-        file.attrs["mno_data_version"], zipped.comment = 3, b"mno_data_version=3"
+        assert (file.attrs["mno_data_version"], zipped.comment) == (3, b"mno_data_version=3")
+        file.attrs["mno_data_version"], zipped.comment = 4, b"mno_data_version=4"
     for name in ("a.h5", "a.npz"):
-        with pytest.raises(ValueError, match="data format 3, newer than 2"):
+        with pytest.raises(ValueError, match="data format 4, newer than 3"):
             load_data(tmp_path / name)
