@@ -131,3 +131,17 @@ def test_the_report_leaves_the_hole_open(test_files):
     drawn = mesh_figure(mesh, x, {"T": (y, y + 1)}, data.schema).axes[0].collections[0]
     assert len(drawn.get_paths()) == len(mesh.cells[0][1])
     assert not any(path.contains_point((data.alpha[0, 0], 0.5)) for path in drawn.get_paths())
+
+
+def test_rows_of_new_cases_name_their_files_by_a_numeric_key(mno_shell):
+    points = np.array([[0.0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 1, 0]])
+    for k in range(8):
+        fields = {"T": (1 + k) * (1 + points[:, 0])}
+        meshio.Mesh(points, [("triangle", [[0, 1, 2], [1, 3, 2]])], fields).write(f"run{k}.vtu")
+    Path("cases.csv").write_text("case,k\n" + "".join(f"{k},{1 + k}\n" for k in range(8)))
+    files = " ".join(f"run{k}.vtu" for k in range(8))
+    mno_shell(f"convert {files} cases.csv --key case --alpha k --y T --out data.npz")
+    mno_shell("train data.npz --out run --model kernel --steps 1 --quiet --no-report")
+    Path("new.csv").write_text("case,k\n1,6\n0,3\n")
+    mno_shell("predict run new.csv --out p.vtu")
+    assert meshio.read("p_1.vtu").point_data["T"][0] == pytest.approx(6, rel=0.05)

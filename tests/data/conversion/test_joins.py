@@ -22,7 +22,7 @@ def reactor(cell="case_{:03}", path="case_{:03}.csv", order=ORDER):
     """A table of points for each run, in which T tells the run's T_in."""
     files = [Path(path.format(number)) for number in range(len(ORDER))]
     for number, file in enumerate(files):
-        file.parent.mkdir(exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         columns = {"z": Z, "r": R, "T": 320 + number + Z, "cA": number * R, "w": number * Z}
         pandas.DataFrame(columns).to_csv(file, index=False)
     rows = [(cell.format(number), 320.0 + number, 0.5**number) for number in order]
@@ -170,3 +170,81 @@ def test_the_quick_way_through_a_table_gives_what_the_careful_one_does(rows, del
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mno_ext.data.formats.tables.read_plain", lambda *_: None)
         assert quickly == read()
+
+
+@pytest.mark.parametrize(
+    ("cell", "path"),
+    [
+        ("runs/job{}/fields.csv", "job{}/fields.csv"),
+        ("job{}\\fields", "job{}/fields.csv"),
+        ("case_{}.CSV", "case_{}.csv"),
+        ("job{}", "job{}/post/last/fields.csv"),
+    ],
+)
+def test_a_path_or_a_higher_folder_names_a_run(cell, path):
+    files = reactor(cell, path)
+    assert_paired(converted(files, key="case"))
+    with pytest.warns(UserWarning, match="5 row"):
+        alone = converted([files[2], files[-1]], key="case", y=["T[point]"])
+    assert alone.alpha[0, 0] == 322
+
+
+def with_columns(**columns):
+    table = pandas.read_csv("params.csv")
+    pandas.DataFrame(columns).join(table.drop(columns=[*columns], errors="ignore")).to_csv(
+        "params.csv", index=False
+    )
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [number + 1 for number in ORDER],
+        [f"DP {number}" for number in ORDER],
+        [f"case_{number:03}" for number in [0, *ORDER[1:]]],
+    ],
+)
+def test_shuffled_rows_are_noticed_however_they_are_numbered(cells):
+    files = reactor()
+    with_columns(case=cells)
+    with pytest.raises(ValueError, match="not in the order of the files"):
+        converted(files)
+
+
+def test_rows_that_count_from_one_need_no_key():
+    files = reactor(order=range(6))
+    with_columns(case=range(1, 7), fins=[*ORDER[:-1], 6])
+    assert_paired(converted(files, ["T_in", "fins"]))
+
+
+def test_a_short_table_is_not_one_long_parameter():
+    with pytest.raises(ValueError, match="5 rows for 6 files"):
+        converted(reactor(order=range(5)))
+
+
+def test_a_column_that_counts_rows_is_neither_key_nor_parameter():
+    files = reactor()
+    with_columns(**{"": range(6), "id": range(6), "wall_time": np.linspace(3, 4, 6)})
+    (command,) = inspect(files).commands
+    assert "--alpha T_in U --x" in command and "--key case" in command
+    with_columns(case=ORDER)
+    found = inspect(files)
+    assert not found.commands and "they disagree" in " ".join(found.notes)
+
+
+@pytest.mark.parametrize(
+    "name", ["Skin_Friction_Coefficient", "eddy_diffusivity", "inlet_velocity"]
+)
+def test_a_field_that_could_be_given_or_found_gets_no_role(name):
+    files = reactor()
+    for file in files[:-1]:
+        pandas.read_csv(file).rename(columns={"w": name}).to_csv(file, index=False)
+    assert not inspect(files).commands
+
+
+def test_steps_of_a_run_are_told_the_number_that_they_have():
+    files = [*reactor(path="case_{:03}_0.csv")[:-1], *reactor(path="case_{:03}_1.csv")]
+    with pytest.raises(ValueError, match="such as filename@number"):
+        converted(files, key="case")
+    found = inspect(files)
+    assert not found.commands and "filename@number" in " ".join(found.notes)

@@ -6,20 +6,26 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import PureWindowsPath
 
 import numpy as np
 
-from mno_ext.data.conversion.catalog import Catalog, Match, Unit
-from mno_ext.data.conversion.specs import FILE, ROW, Axis, Spec, is_sample_axis
+from mno_ext.data.conversion.catalog import Catalog, Match, Unit, natural
+from mno_ext.data.conversion.specs import FILE, ROW, Axis, Spec, is_point_axis, is_sample_axis
 from mno_ext.data.files import listed
 from mno_ext.data.formats.arrays import Array, Index
 from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import ROWS
+from mno_ext.schema import INPUTS
 
 _DIGITS = re.compile(r"\d+(?:\.\d+)?")
+_SUFFIX = re.compile(r"(\.[A-Za-z][A-Za-z\d]{1,5})+$")
 _STEP = re.compile(r"[-_.]*[A-Za-z]*[-_.]*\d+$")
+
+# So many folders above a file may name its run, as in OpenFOAM's case/VTK/case_100/internal.vtu.
+_DEPTH = 3
 
 
 def _number(text: str) -> str:
@@ -42,8 +48,17 @@ def _stem(match: Match) -> str:
     return path.with_suffix("").stem if path.suffix == ".series" else path.stem
 
 
-def _folder(match: Match) -> str:
-    return match.source.path.absolute().parent.name
+def _folder(match: Match, above: int = 0) -> str:
+    return "".join(match.source.path.absolute().parts[-2 - above : -1 - above])
+
+
+def _tail(folders: int, text: str) -> str:
+    """The end of a path, without its suffix."""
+    return "/".join(PureWindowsPath(_SUFFIX.sub("", text)).parts[-1 - folders :])
+
+
+def _own_tail(folders: int, match: Match) -> str:
+    return _tail(folders, str(match.source.path.absolute()))
 
 
 # How a cell may name a file, the plainest first: what to take of the cell, and what of the file.
@@ -57,6 +72,8 @@ _SPELLINGS: list[tuple[Callable[[str], str], Callable[[Match], str]]] = [
     (_number, lambda match: _only_number(_stem(match))),
     (_number, lambda match: _only_number(_folder(match))),
     (str, lambda match: _STEP.sub("", _stem(match))),
+    *((partial(_tail, k), partial(_own_tail, k)) for k in range(_DEPTH + 1)),
+    *((_file_name, partial(_folder, above=k)) for k in range(1, _DEPTH)),
 ]
 
 
@@ -66,8 +83,14 @@ def cells_of(column: Array) -> list[str]:
 
 def spelt_alike(cells: Sequence[str], runs: Sequence[Match]) -> tuple[list[str], list[str]]:
     """The cells and the runs' names, in the spelling under which the most of them agree."""
-    ways = [(list(map(cell, cells)), list(map(run, runs))) for cell, run in _SPELLINGS]
-    return max(ways, key=lambda way: len(set(way[0]) & set(way[1]) - {""}))
+    best, most = (list(cells), list[str]()), (-1, 0)
+    for cell, run in _SPELLINGS:
+        way = list(map(cell, cells)), list(map(run, runs))
+        if (score := (len(set(way[0]) & set(way[1]) - {""}), len(set(way[0])))) > most:
+            best, most = way, score
+        if most == (len(runs), len(cells)):
+            break
+    return best
 
 
 def key_column(catalog: Catalog, source: Source, key: str) -> Array | None:
@@ -117,7 +140,7 @@ def join(
         else:
             cells, spelt = spelt_alike(cells, [runs[k] for k in users])
             names = [[name] for name in spelt]
-            _check_distinct(spelt, specs, [units[k] for k in users], [runs[k] for k in users])
+            _check_distinct(catalog, spelt, [units[k] for k in users], [runs[k] for k in users])
         rows = _rows(table, key, cells, names, [runs[k] for k in users], is_first)
         for k, own in zip(users, rows, strict=True):
             for position, match in enumerate(units[k]):
@@ -165,7 +188,7 @@ def _rows(
 
 
 def _check_distinct(
-    names: Sequence[str], specs: Sequence[Spec], units: Sequence[Unit], runs: Sequence[Match]
+    catalog: Catalog, names: Sequence[str], units: Sequence[Unit], runs: Sequence[Match]
 ) -> None:
     """Files may share a row only as steps of one run, which a number of their own tells apart."""
     seen: dict[tuple[object, ...], Match] = {}
@@ -176,11 +199,23 @@ def _check_distinct(
         own = [m for m in unit if m.source is run.source and m.array.size == 1]
         step = (name, *(m.array.problem or m.array.read().item() for m in own))
         if (first := seen.setdefault(step, run)) is not run:
-            raise ValueError(
-                f"{first.source.path} and {run.source.path} are both the run {name!r}; if they "
-                "are steps in time, give --x the number that tells them apart, such as TimeValue "
-                "or filename@step"
-            )
+            raise ValueError(steps_of_one_run(catalog, name, first.source, run.source))
+
+
+def steps_of_one_run(catalog: Catalog, name: str, one: Source, other: Source) -> str:
+    """What to tell the user about two files that have one row."""
+    own, others = catalog.arrays[one], catalog.arrays[other]
+    numbers = [
+        title
+        for title, array in own.items()
+        if title in others and array.size == others[title].size == 1
+        if not (array.problem or others[title].problem)
+        if array.read().item() != others[title].read().item()
+    ]
+    return (
+        f"{one.path} and {other.path} are both the run {name!r}; if they are steps in time, give "
+        f"--x the number that tells them apart{', such as ' * bool(numbers)}{' or '.join(numbers)}"
+    )
 
 
 def _at_rows(array: Array, rows: np.ndarray) -> Array:
@@ -207,14 +242,32 @@ def check_single_rows(catalog: Catalog, key: str, specs: Sequence[Spec], unit: U
         raise ValueError(f"{unit[0].source.path} has several rows whose {key} is {repeated}")
 
 
+def check_row_counts(asked: Sequence[Spec], specs: Sequence[Spec], units: Sequence[Unit]) -> None:
+    """A column that has no row for each file is not one long input that all the files share."""
+    for bare, spec, match, last in zip(asked, specs, units[0], units[-1], strict=True):
+        is_shared = len(units) > 1 and match is last and match.array.dims == (ROWS,)
+        is_whole = spec.axis_names and all(map(is_point_axis, spec.axis_names))
+        if is_shared and is_whole and bare.axes is None and spec.role in INPUTS:
+            raise ValueError(
+                f"{match.source.path} has {match.array.size} rows for {len(units)} files; pass "
+                "--key with the column that names the runs, to find those that differ"
+            )
+
+
 def check_order(catalog: Catalog, specs: Sequence[Spec], units: Sequence[Unit]) -> None:
     """Refuse to pair rows by their order, where a column of names gives another."""
     leads = [unit[0] for unit in units]
     by_file = {m.source for s, m in zip(specs, units[0], strict=True) if FILE in s.axis_names}
     for table in by_file:
+        unmatched, is_confirmed = {}, False
         for name, column in _naming_columns(catalog, table):
             cells, names = spelt_alike(cells_of(column), leads)
             _compare(table, name, column, cells, names, "the files")
+            is_confirmed |= cells == names and column.is_text
+            if cells != names and all(spec.name != name for spec in specs):
+                unmatched[name] = cells_of(column)
+        for name, cells in () if is_confirmed else unmatched.items():
+            _check_rising(table, name, cells)
     for unit in units if len({match.source for match in units[0]}) > 1 else ():
         tables = dict.fromkeys(
             match.source
@@ -227,23 +280,54 @@ def check_order(catalog: Catalog, specs: Sequence[Spec], units: Sequence[Unit]) 
                 for title, twin in _naming_columns(catalog, first):
                     if title == name or (column.is_text and twin.is_text):
                         cells, names = cells_of(column), cells_of(twin)
-                        _compare(table, name, column, cells, names, f"{title} of {first.path}")
+                        other = f"{title} of {first.path}"
+                        _compare(table, name, column, cells, names, other, title == name)
 
 
 def _naming_columns(catalog: Catalog, table: Source) -> Iterator[tuple[str, Array]]:
-    """Those of text, or of whole numbers, that differ in every row."""
+    """Those of text, or of whole numbers, that differ in nearly every row."""
     for name, column in catalog.arrays[table].items():
         is_name = column.dims == (ROWS,) and column.dtype.kind in "Uiu"
-        if is_name and len(np.unique(column.read())) == column.size > 1:
+        if is_name and len(np.unique(column.read())) > max(1, 0.75 * column.size):
             yield name, column
 
 
+def _check_rising(table: Source, name: str, cells: Sequence[str]) -> None:
+    """Run numbers show that rows were shuffled, even if the files count or spell them otherwise."""
+    found = [re.findall(r"\d+", cell) for cell in cells]
+    if len(cells) < 4 or len(set(map(len, found))) > 1:
+        return
+    varying = [each for each in zip(*found, strict=True) if len(set(each)) > 1]
+    numbers = list(map(int, varying[0])) if len(varying) == 1 else []
+    if not numbers or max(numbers) - min(numbers) >= 1.25 * len(numbers):
+        return
+    for row in (k for k in range(1, len(cells)) if numbers[k] <= numbers[k - 1]):
+        raise ValueError(
+            f"the rows of {table.path} are not in the order of the files: its {name} has "
+            f"{cells[row]!r} after {cells[row - 1]!r}. Write the files' names there and pass "
+            f"{shlex.join(['--key', name])}, or remove the column if it does not number the runs"
+        )
+
+
+def _ranking(cells: Sequence[str]) -> list[int]:
+    return sorted(range(len(cells)), key=lambda row: natural(cells[row]))
+
+
 def _compare(
-    table: Source, name: str, column: Array, cells: list[str], names: list[str], other: str
+    table: Source,
+    name: str,
+    column: Array,
+    cells: list[str],
+    names: list[str],
+    other: str,
+    is_twin: bool = False,
 ) -> None:
     shared = len(set(cells) & set(names))
     # Numbers may count from 1 where the files count from 0, so all of them have to agree.
-    if cells == names or len(cells) != len(names) or shared < (1 if column.is_text else len(cells)):
+    needed = 1 if column.is_text else len(cells)
+    if is_twin and _ranking(cells) != _ranking(names):
+        needed = min(needed, len(cells) // 2 + 1)
+    if cells == names or len(cells) != len(names) or shared < needed:
         return
     row = next(k for k, pair in enumerate(zip(cells, names, strict=True)) if pair[0] != pair[1])
     raise ValueError(

@@ -15,6 +15,7 @@ import torch
 
 from mno_ext.data.conversion.catalog import Catalog
 from mno_ext.data.conversion.converter import write
+from mno_ext.data.conversion.meshes import mesh_columns
 from mno_ext.data.conversion.naming import short_name
 from mno_ext.data.conversion.plan import Plan
 from mno_ext.data.conversion.specs import (
@@ -173,6 +174,7 @@ class _Reading:
         self.schema, self.points, self.values = schema, points, values
         self.grids, self.needs_outputs, self.drops = grids, needs_outputs, drops
         self.specs: list[Spec] = []
+        self.key: str | None = None
         self.coordinates: list[str] = []  # those of the model that the files give
         self.supplied: dict[str, np.ndarray] = {}
         self.rename: dict[str, str] = {}
@@ -181,8 +183,13 @@ class _Reading:
     def read(self, paths: Paths, options: Mapping[str, Any], as_trained: bool = False) -> Dataset:
         recorded = self.schema.reading or {}
         request = Request.from_dict(recorded["request"]) if as_trained else Request()
+        texts = text_columns(request)
+        if recorded:  # the key names a table's rows, however the table is read
+            trained = Request.from_dict(recorded["request"])
+            self.key = trained.key
+            texts |= text_columns(trained) & {trained.key}
         try:
-            catalog = Catalog(paths, ReadOptions(**options, texts=text_columns(request)))
+            catalog = Catalog(paths, ReadOptions(**options, texts=texts))
         except ValueError as error:
             raise _Lacking(str(error)) from None
         with closing(catalog), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -232,8 +239,9 @@ class _Reading:
         }
 
     def _row_names(self) -> dict[str, list[tuple[str, int]]]:
-        """A table's first column of text that the model does not read, if a row is a sample."""
+        """A table's key, or its first column of text that is not read, if a row is a sample."""
         texts = [(name, array) for name, array in self._unread_columns().items() if array.is_text]
+        texts.sort(key=lambda text: text[0] != self.key)
         if any(ROW in spec.axis_names for spec in self.specs):
             return {}
         return {name: [(str(text), 1) for text in array.read()] for name, array in texts[:1]}
@@ -361,9 +369,8 @@ class _Reading:
             if fixed := self.values.keys() & set(columns):
                 raise ValueError(f"{min(fixed)} cannot be set, since the outputs have their points")
         elif left and self.points is None:
-            raise _Lacking(
-                f"the model has no training points of its own, so give {columns[left[0]]}"
-            )
+            wanted = "it a mesh" if mesh_columns(self.schema)[1] else columns[left[0]]
+            raise _Lacking(f"the model has no training points of its own, so give {wanted}")
         else:
             unread = [k for k, array in self._unread_columns().items() if not array.problem]
             if left and unread and self.points is not None and len(self.points) > 1:

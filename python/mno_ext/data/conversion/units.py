@@ -93,6 +93,7 @@ class Parts:
             len(self.units),
             rows=bool(self.request.group or request.sensors),
         )
+        joins.check_row_counts(specs, self.specs, self.units)
         if request.key:
             joins.check_single_rows(catalog, request.key, self.specs, first)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mno_ext.data.conversion.catalog import Match
-from mno_ext.data.conversion.joins import cells_of, spelt_alike
+from mno_ext.data.conversion.joins import cells_of, spelt_alike, steps_of_one_run
 from mno_ext.data.conversion.meshes import COORDINATES
 from mno_ext.data.conversion.recognisers.contents import (
     MAX_CHANNELS,
@@ -26,8 +26,18 @@ from mno_ext.data.formats.source import Source
 from mno_ext.data.formats.tables import run_of
 
 _INPUT = re.compile(
-    r"f|u0|ic|rhs|kappa|(?i:.*(load|source|forcing|body.?force|traction|initial|input|coefficient"
-    r"|conductivity|permeability|porosity|diffusivity|modulus|young|thickness).*)"
+    r"f|u0|ic|rhs|kappa|(?i:.*(load|source|forcing|body.?force|traction|initial|input"
+    r"|conductivity|permeability|porosity|diffusivity|modulus|young|thickness).*"
+    r"|(diffusion.?)?coefficient)"
+)
+# Words that may turn a name round: an eddy diffusivity is found, and an inlet velocity is given.
+_FOUND = re.compile(r"(?i:eddy|turbul|effective|layer|film|reaction)")
+_GIVEN = re.compile(r"(?i:inlet|inflow|ambient|prescribed|applied|imposed|boundary)")
+# A table's columns that count its rows or record how the solver fared.
+_COUNTER = re.compile(r"(?i:column0|unnamed: 0|index|idx|no\.?|nr\.?|#|job|dp|design.?point)")
+_LOGGED = re.compile(
+    r"(?i:(run|wall|cpu|solve|solver|elapsed).?(time|seconds|s)|elapsed|(n.?)?iter(ation)?s"
+    r"|residual|converged)"
 )
 _OUTPUT = re.compile(
     r"d?[Tp]|[UPuvwc]|[Uu][xyz]|c[A-Z\d_]\w*|Cp|rho|phi|psi|(?i:.*(temp|pressure|velocit|speed"
@@ -149,28 +159,65 @@ def _parameters(contents: Contents, runs: Sequence[Source]) -> Reading | None:
     leads = [Match(run, "", next(iter(arrays.values()))) for run in runs]
     columns = {name: cells_of(arrays[name]) for name in _columns(arrays)}
 
-    def named(name: str) -> int:
-        cells, names = spelt_alike(columns[name], leads)
-        return len(set(cells) & set(names))
+    numbering = [name for name in columns if kind(name.lower().replace(" ", "_")) == ID]
+    choices = [name for name in columns if arrays[name].is_text or name in numbering]
+    spelt = {name: spelt_alike(columns[name], leads) for name in choices}
+    rows = {name: _rows_of_runs(*spelt[name]) for name in choices}
 
-    choices = [name for name in columns if arrays[name].is_text or kind(name) == ID]
-    if not (key := max(choices, key=named, default=None)) or not named(key):
+    def named(name: str) -> tuple[bool, int]:
+        """A name says more than a number, which may only count the rows."""
+        count = len(set(rows[name]) - {None})
+        return arrays[name].is_text and 2 * count > len(set(spelt[name][1])), count
+
+    if not (key := max(choices, key=named, default=None)) or not named(key)[1]:
         if runs[0].format != MESH:
             return None
         raise Doubt(
             f"No column of {table.path} names the files. If its rows are in the order of their "
             "names, write each parameter as 'NAME[file]'."
         )
+    if rivals := [
+        name for name in choices if named(name) == named(key) and rows[name] != rows[key]
+    ]:
+        raise Doubt(
+            f"Both {key} and {rivals[0]} of {table.path} could name the files, and they disagree. "
+            "Give the right one to --key."
+        )
+    seen: dict[int | None, Source] = {}
+    for run, row in zip(runs, rows[key], strict=True):
+        is_timed = any(name in contents.catalog.arrays[run] for name in _STEP)
+        if row is not None and (first := seen.setdefault(row, run)) is not run and not is_timed:
+            steps = steps_of_one_run(contents.catalog, columns[key][row], first, run)
+            raise Doubt(f"The rows pair up by {shlex.join(['--key', key])}. {steps}.")
     reading = Reading([], structure=list(contents.entries), options=["--key", key])
     varying = [name for name in columns if name != key and len(set(columns[name])) > 1]
+    extras = [
+        name
+        for name in varying
+        if name in numbering
+        or _LOGGED.fullmatch(word(name))
+        or (_COUNTER.fullmatch(name) and _counts_rows(columns[name]))
+    ]
+    varying = [name for name in varying if name not in extras]
+    if extras:
+        reading.notes.append(f"Not used, being records of the runs: {', '.join(extras)}.")
     if texts := [name for name in varying if arrays[name].problem]:
         raise Doubt(
             f"The rows pair up by {shlex.join(reading.options)}. {texts[0]} holds text; if it is a "
             "parameter, give it to --alpha and to --labels."
         )
-    reading.specs += [Spec("alpha", name) for name in varying if kind(name) != ID]
+    reading.specs += [Spec("alpha", name) for name in varying]
     reading.notes.append(f"The columns of {table.path} are taken for parameters; drop any results.")
     return reading
+
+
+def _rows_of_runs(cells: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    return list(map({cell: row for row, cell in enumerate(cells)}.get, names))
+
+
+def _counts_rows(cells: Sequence[str]) -> bool:
+    is_whole = all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+    return is_whole and min(map(int, cells)) < len(cells)
 
 
 def _add_fields(reading: Reading, names: Sequence[str], held: Sequence[Arrays]) -> None:
@@ -178,11 +225,17 @@ def _add_fields(reading: Reading, names: Sequence[str], held: Sequence[Arrays]) 
     names = [name for name in names if all(name in arrays for arrays in held)]
     names = [name for name in names if name.removeprefix("cells/") not in set(names) - {name}]
     used = [name for name in names if not _ADDED.fullmatch(name)]
-    used = [n for n in used if len(held) == 1 or _differ(_read(n, [*held[:8], held[-1]]))]
+    used = [
+        name
+        for name in used
+        if len(held) == 1 or any(_differ(_read(name, [held[0], other])) for other in held[1:])
+    ]
     inputs = [name for name in used if _INPUT.fullmatch(word(name))]
     outputs = [name for name in used if name not in inputs]
     unknown = [name for name in outputs if not _OUTPUT.fullmatch(word(name))]
-    if not outputs or (unknown and len(outputs) > 1):
+    unknown += filter(_GIVEN.search, outputs)
+    is_open = any(map(_FOUND.search, inputs))
+    if not outputs or is_open or (unknown and len(outputs) > 1):
         raise Doubt(
             f"The names do not tell which of {', '.join(used or names)} the solver was given, and "
             "which it found. Leave out --u if it was given none.",
