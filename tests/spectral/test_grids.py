@@ -82,6 +82,41 @@ def test_time_numbers_the_frames():
     assert find_grid(data, torch.arange(16))["axes"] == (1,)
 
 
+@pytest.mark.parametrize("frames", [8, 32])
+@pytest.mark.parametrize("is_time_first", [True, False])
+def test_an_input_is_not_laid_along_time(frames, is_time_first):
+    u, a, t = rough(64, (32,)), np.arange(32.0), np.linspace(1, 2, frames)
+    y = u[:, None] * t[:, None]
+    x, y = (points(t, a), y) if is_time_first else (points(a, t), y.swapaxes(1, 2))
+    assert layout(u=u, x=x, y=y.reshape(64, -1))["axes"] == (int(is_time_first),)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "only x shuffled", "falling", "corner", "noise"])
+def test_an_input_without_sensors_reaches_its_nodes(kind):
+    rng, u = np.random.default_rng(0), rough(64, (8, 12)).reshape(64, -1)
+    x = points(np.arange(8.0), np.arange(12.0))
+    kept = {"falling": np.arange(96)[::-1], "corner": np.flatnonzero((x > 3).any(1))}
+    kept = np.arange(96) if kind == "noise" else kept.get(kind, rng.permutation(96))
+    given = u[:, kept] if kind in ("shuffled", "falling") else u
+    found = layout(u=given, y=u[:, kept], x=(x + 1e-9 * rng.random(x.shape))[kept])
+    np.testing.assert_array_equal(on_nodes(found, given)[:, 0], u)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_flattened_channels_may_come_first_or_last(axis):
+    fields = rough(128, (32,)).reshape(64, 2, 32)
+    u = np.moveaxis(fields, 1, axis).reshape(64, -1)
+    found = layout(u=u, y=fields.prod(1), x=np.arange(32.0))
+    np.testing.assert_array_equal(on_nodes(found, u), fields)
+
+
+@pytest.mark.parametrize(("stretch", "is_periodic"), [(0.0005, True), (0.002, False)])
+def test_a_stretched_axis_gets_only_a_period_that_the_model_takes(stretch, is_periodic):
+    u, x = rough(64, (32,)), np.arange(32) / 32
+    found = layout(u=u, y=u, x=x + stretch * x**2)
+    assert bool(mno.SpectralMNO(None, 32, 1, **found).periodic) == is_periodic
+
+
 def test_scattered_points_have_no_grid():
     data = mno.Dataset(u=rough(8, (64,)), y=rough(8, (64,)), x=np.random.rand(64, 2))
     assert find_grid(data, torch.arange(8)) is None

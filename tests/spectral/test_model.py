@@ -27,7 +27,7 @@ def build(dtype=torch.float32):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(0, 999), st.booleans())
 def test_polynomials_are_exact_between_uneven_nodes(counts, seed, shared):
     generator = torch.Generator().manual_seed(seed)
-    nodes = [(torch.rand(n, generator=generator) + 0.3).double().cumsum(0) for n in counts]
+    nodes = [(torch.rand(n, generator=generator) + 4).double().cumsum(0) for n in counts]
     grid = Grid(nodes, [len(counts) - 1], None)
     degrees = torch.tensor([min(5, n - 1) for n in counts])
 
@@ -39,6 +39,14 @@ def test_polynomials_are_exact_between_uneven_nodes(counts, seed, shared):
     x = low + (high - low) * torch.rand(1 if shared else 2, 5, len(counts), generator=generator)
     found = grid.sample(lambda i, k: ((1 + i)[:, None] * values[k])[..., None], 2, x, None)
     torch.testing.assert_close(found[..., 0], torch.tensor([[1], [2]]) * polynomial(x))
+
+
+def test_growing_gaps_do_not_magnify_errors():
+    nodes = torch.tensor([1, 2, 5, 10, 20, 50, 100, 200]).double()
+    x, noise = torch.linspace(1, 200, 500).double(), 0.003 * (-1) ** torch.arange(8)
+    values = ((-nodes / 50).exp() + noise)[None, :, None]
+    found = Grid([nodes], [0], None).sample(lambda *_: values, 1, x[None, :, None], None)
+    assert (found.flatten() - (-x / 50).exp()).abs().max() < 0.08
 
 
 def test_a_point_does_not_depend_on_the_others():

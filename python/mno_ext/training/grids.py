@@ -1,7 +1,8 @@
 """Which inputs lie on the output's grid, and which of its axes are periodic."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, random_part
+from mno_ext.models import hyperparameters
+from mno_ext.models.spectral.grid import divides_evenly
 from mno_ext.schema import INPUTS, Quantity, find_name
 
 MIN_NODES = 8  # along an axis that is transformed
@@ -22,6 +25,8 @@ MOST_MISSING = 0.75
 # this many times their scatter, and the ends are no quieter than this share of the typical node.
 SEAM, LIVELY = 3.0, 0.05
 SEAM_SAMPLES, SEAM_VALUES = 128, 1 << 20
+# The usual layout of an input gives way to one that the values favour by these factors.
+SMOOTHER, MORE_INFLUENCE, COMPARED_POINTS = 1.1, 1.5, 512
 
 
 class Field(NamedTuple):
@@ -31,6 +36,14 @@ class Field(NamedTuple):
     sensors: dict[int, np.ndarray]
 
 
+class Examples(NamedTuple):
+    """Standardized columns of [alpha, u], and y (samples, points, C) at these points."""
+
+    inputs: np.ndarray
+    y: np.ndarray
+    points: np.ndarray
+
+
 def find_grid(
     data: Dataset, train: Tensor, periodic: dict[int, float] | None = None
 ) -> dict[str, Any] | None:
@@ -38,7 +51,7 @@ def find_grid(
     if (found := _output_nodes(data)) is None:
         return None
     nodes, numbers = found
-    fields = list(_fields(data, nodes))
+    fields = list(_fields(data, train, nodes, numbers))
     if not fields:
         return None
     widest = max(reversed(fields), key=lambda f: math.prod(len(nodes[a]) for a in f.sensors))
@@ -52,14 +65,15 @@ def find_grid(
         return None
     if periodic is None and is_whole:
         periodic = _periods(data, train, nodes, numbers, widest)
+    periodic = hyperparameters.periods(periodic, len(nodes))
     for axis, period in (periodic or {}).items():  # the last node may be the first one again
-        if 0 <= axis < len(nodes) and np.ptp(nodes[axis]) > period * (1 - 0.1 / len(nodes[axis])):
+        if np.ptp(nodes[axis]) > period * (1 - 0.1 / len(nodes[axis])):
             nodes[axis] = nodes[axis][:-1]
     columns, weights = _gathering(fields, {axis: nodes[axis] for axis in axes})
     return {
         "nodes": [torch.from_numpy(each) for each in nodes],
         "axes": tuple(axes),
-        "periodic": periodic or None,
+        "periodic": periodic,
         "columns": columns,
         "weights": weights,
     }
@@ -92,15 +106,17 @@ def _output_nodes(data: Dataset) -> tuple[list[np.ndarray], np.ndarray] | None:
     return nodes, np.stack(numbers, 1)
 
 
-def _fields(data: Dataset, nodes: list[np.ndarray]) -> Iterator[Field]:
-    schema, start = data.schema, 0
+def _fields(
+    data: Dataset, train: Tensor, nodes: list[np.ndarray], numbers: np.ndarray
+) -> Iterator[Field]:
+    schema, start, examples = data.schema, 0, cache(lambda: _examples(data, train))
     for role in INPUTS:
         for quantity, span in schema.spans(role):
             columns = np.arange(span.start, span.stop) + start
             if quantity.sensors:
                 field = _by_sensors(quantity, columns, schema.columns("x"), nodes)
             elif quantity.is_field is not False and not quantity.moving:
-                field = _by_size(quantity, columns, data.x.double().numpy(), nodes)
+                field = _by_size(quantity, columns, nodes, numbers, examples)
             else:
                 field = None
             if field is not None:
@@ -135,29 +151,86 @@ def _by_sensors(
 
 
 def _by_size(
-    quantity: Quantity, columns: np.ndarray, points: np.ndarray, nodes: list[np.ndarray]
+    quantity: Quantity,
+    columns: np.ndarray,
+    nodes: list[np.ndarray],
+    numbers: np.ndarray,
+    examples: Callable[[], Examples],
 ) -> Field | None:
-    """With no positions, an input may hold fields at the first points of x, in their order."""
-    firsts = [np.unique(each, return_index=True)[1] for each in points.T]
-    if any(len(first) != len(own) for first, own in zip(firsts, nodes, strict=True)):
-        return None
+    """With no positions, an input may hold fields at the nodes. Where its size leaves open along
+    which axes and in which order, the values decide."""
     varying = [axis for axis, own in enumerate(nodes) if len(own) > 1]
-    slowest_first = sorted(varying, key=lambda axis: -np.sort(firsts[axis])[1])
-    candidates = [slowest_first[skipped:] for skipped in range(len(varying))]
-    for axes in [*candidates, *([axis] for axis in slowest_first)]:
+    steps = np.diff(numbers, axis=0)
+    order = sorted(varying, key=lambda axis: np.count_nonzero(steps[:, axis]))  # slowest first
+    falls = np.sign(steps).sum(0) < 0
+    if not order or steps[:, order[0]].min() < 0 < steps[:, order[0]].max():  # shuffled points
+        order, falls = varying, np.zeros_like(falls)
+    found = []
+    for axes in [*(order[i:] for i in range(len(order))), *([axis] for axis in order[:-1])]:
         shape = tuple(len(nodes[axis]) for axis in axes)
-        if not axes or min(shape) < MIN_NODES or quantity.size % math.prod(shape):
+        if min(shape) < MIN_NODES or quantity.size % math.prod(shape):
             continue
-        given = quantity.grid
-        if len(given) == 1 or given[-len(shape) :] == shape:
-            arranged = columns.reshape(-1, *shape)
-        elif given[: len(shape)] == shape:
-            arranged = np.moveaxis(columns.reshape(*shape, -1), -1, 0)
-        else:
-            continue
-        arranged = arranged.transpose(0, *(1 + np.argsort(axes)))
-        return Field(arranged, {a: points[np.sort(firsts[a]), a] for a in sorted(axes)})
-    return None
+        size, given = math.prod(shape), quantity.grid
+        stacks = [columns.reshape(-1, size)] * (len(given) == 1 or given[-len(shape) :] == shape)
+        stacks += [columns.reshape(size, -1).T] * (len(given) == 1 or given[: len(shape)] == shape)
+        # Its values follow the points of x, or else the rows of the grid.
+        firsts = np.unique(np.ravel_multi_index(numbers[:, axes].T, shape), return_index=True)[1]
+        places = [firsts.argsort().argsort().reshape(shape)] if len(firsts) == size else []
+        places.append(np.flip(np.arange(size).reshape(shape), tuple(np.flatnonzero(falls[axes]))))
+        ways = [stack[:, each.transpose(np.argsort(axes))] for stack in stacks for each in places]
+        if ways:
+            way = ways[0]
+            if any(not np.array_equal(each, way) for each in ways):
+                scores = [_smoothness(examples().inputs[:, each]) for each in ways]
+                way = ways[_clear_best(scores, SMOOTHER)]
+            found.append(Field(way, {axis: nodes[axis] for axis in sorted(axes)}))
+    found.sort(key=lambda field: len(field.columns))
+    if len(found) > 1:
+        scores = [_influence(each, numbers, examples()) for each in found]
+        return found[_clear_best(scores, MORE_INFLUENCE)]
+    return found[0] if found else None
+
+
+def _clear_best(scores: list[float], factor: float) -> int:
+    """The first, unless another is clearly higher."""
+    return int(np.argmax(scores)) if max(scores) > factor * scores[0] else 0
+
+
+def _smoothness(fields: np.ndarray) -> float:
+    """One over the mean squared step between neighbours in (samples, channels, *nodes)."""
+    return 1 / (sum(np.mean(np.diff(fields, axis=a) ** 2) for a in range(2, fields.ndim)) + 1e-12)
+
+
+def _influence(field: Field, numbers: np.ndarray, examples: Examples) -> float:
+    """The mean squared correlation of y with the field at the same point, for the best channels."""
+    columns = field.columns[(slice(None), *numbers[examples.points][:, list(field.sensors)].T)]
+    products = np.einsum("sfj,sjc->fcj", examples.inputs[:, columns], examples.y)
+    return float(np.mean((products / len(examples.y)) ** 2, 2).max()) + 1 / len(examples.y)
+
+
+def _examples(data: Dataset, train: Tensor) -> Examples:
+    inputs, y = _some_rows(data, train)
+    y = y[:, data.x.isfinite().all(1).numpy()]
+    points = random_part(torch.arange(y.shape[1]), COMPARED_POINTS).numpy()
+
+    def standardized(values: np.ndarray) -> np.ndarray:
+        mean = np.nansum(values, 0) / np.isfinite(values).sum(0).clip(1)
+        values = np.nan_to_num(values - mean)
+        return values / values.std(0).clip(1e-300)
+
+    return Examples(standardized(inputs), standardized(y[:, points]), points)
+
+
+def _some_rows(data: Dataset, train: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """[alpha, u] and y (samples, J, C), which is NaN where it is not known."""
+    count = max(4, min(SEAM_SAMPLES, SEAM_VALUES // data.sample_values))
+    rows = data.take(random_part(bounded_part(data, train), count))
+    inputs = torch.cat([each for each in (rows.alpha, rows.u) if each is not None], 1).double()
+    if rows.y is None:
+        return inputs.numpy(), np.full((len(inputs), data.points, 1), np.nan)
+    y = torch.atleast_3d(rows.y).double()
+    y = y if rows.mask is None else y.where(rows.mask[..., None], torch.nan)
+    return inputs.numpy(), y.numpy()
 
 
 def _gathering(fields: list[Field], nodes: dict[int, np.ndarray]) -> tuple[Tensor, Tensor | None]:
@@ -192,20 +265,16 @@ def _periods(
     data: Dataset, train: Tensor, nodes: list[np.ndarray], numbers: np.ndarray, field: Field
 ) -> dict[int, float]:
     """The axes across whose ends the outputs and the input both run on as they do inside."""
-    count = max(4, min(SEAM_SAMPLES, SEAM_VALUES // data.sample_values))
-    rows = data.take(random_part(bounded_part(data, train), count))
-    if rows.y is None or len(numbers) < data.points:
+    if len(numbers) < data.points:
         return {}
-    y = torch.atleast_3d(rows.y).double()
-    y = y if rows.mask is None else y.where(rows.mask[..., None], torch.nan)
-    shape = tuple(map(len, nodes))
-    y = y[:, np.ravel_multi_index(numbers.T, shape).argsort()].mT.unflatten(2, shape).numpy()
-    given = [each for each in (rows.alpha, rows.u) if each is not None]
-    inputs = torch.cat(given, 1).double().numpy()[:, field.columns]
+    (inputs, y), shape = _some_rows(data, train), tuple(map(len, nodes))
+    y = y[:, np.ravel_multi_index(numbers.T, shape).argsort()].swapaxes(1, 2)
+    inputs, y = inputs[:, field.columns], y.reshape(*y.shape[:2], *shape)
     periods = {}
     for place, (axis, sensors) in enumerate(field.sensors.items()):
         steps = np.diff(nodes[axis])
-        if np.ptp(steps) > 1e-2 * steps.mean() or np.ptp(sensors) > 1.1 * steps.sum():
+        is_even = divides_evenly(torch.from_numpy(nodes[axis]), (len(steps) + 1) * steps.mean())
+        if not is_even or np.ptp(sensors) > 1.1 * steps.sum():
             continue
         along = inputs.take(np.argsort(sensors), 2 + place)
         cells = _cells_in_period(np.moveaxis(y, 2 + axis, -1))

@@ -12,8 +12,11 @@ from torch.autograd import forward_ad
 from ..scaling import Affine, Float64Buffers
 
 STENCIL = 6  # nodes along each axis, whose polynomial gives the values between them
+# Fewer are used where uneven gaps would magnify their errors more than this. Even ones give 3.
+MOST_GAIN = 6.0
 # A bounded axis gets at least this many more cells, or this share, between its two ends.
 PADDING, PADDED_SHARE = 3, 0.08
+UNEVEN = 0.01  # of a cell: how far a periodic node may be from its place, as when it was rounded
 # A point is at a node within this standardized distance, which is a few steps of float32.
 AT_NODE = 4e-7
 # The values that one piece of an interpolation gathers.
@@ -150,11 +153,15 @@ def _padded(count: int) -> int:
     return 2 * next_fast_len(-(-least // 2), real=True)
 
 
+def divides_evenly(nodes: Tensor, period: float) -> bool:
+    even = nodes[0] + period * torch.arange(len(nodes), dtype=torch.float64) / len(nodes)
+    return len(nodes) > 1 and bool((nodes - even).abs().max() <= UNEVEN * period / len(nodes))
+
+
 def _check_period(axis: int, nodes: Tensor, period: float, axes: Sequence[int]) -> None:
     if axis not in axes:
         raise ValueError(f"periodic names axis {axis}, but the inputs lie along {list(axes)}")
-    even = nodes[0] + period * torch.arange(len(nodes), dtype=torch.float64) / len(nodes)
-    if len(nodes) < 2 or (nodes - even).abs().max() > 0.01 * period / len(nodes):
+    if not divides_evenly(nodes, period):
         raise ValueError(f"the nodes of axis {axis} must divide its period {period:g} evenly")
 
 
@@ -185,17 +192,34 @@ def _lagrange(nodes: Tensor, at: Tensor, is_periodic: bool) -> tuple[Tensor, Ten
         at = (at - nodes[0]) * ((count - 1) / (nodes[-1] - nodes[0]))
         first = at.detach().floor() - (width // 2 - 1)
         at, places = at - first, offsets.to(at.dtype)
-        numbers = (first.long()[..., None] + offsets) % count
-    else:  # a polynomial runs wild further than one cell outside
-        at = at.clamp(2 * nodes[0] - nodes[1], 2 * nodes[-1] - nodes[-2])
-        first = (_rank(nodes, at.detach()) - width // 2).clamp(0, count - width)
-        numbers = first[..., None] + offsets
-        places = nodes[numbers]
-    weights = torch.ones_like(numbers, dtype=at.dtype)
+        return (first.long()[..., None] + offsets) % count, _weights(at, places, offsets >= 0)
+    # A polynomial runs wild further than one cell outside.
+    at = at.clamp(2 * nodes[0] - nodes[1], 2 * nodes[-1] - nodes[-2])
+    cell = (_rank(nodes, at.detach()) - 1).clamp(0, count - 2)
+    numbers, used = (each[cell] for each in _stencils(nodes, offsets))
+    return numbers, _weights(at, nodes[numbers], used)
+
+
+def _stencils(nodes: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The numbers (cells, K) of the nodes around each cell, and which of them are safe to use."""
+    count = nodes.shape[0]
+    cells, sizes = torch.arange(count - 1, device=nodes.device), offsets[1:, None] + 1
+    firsts = (cells + 1 - sizes // 2).clamp(min=0).minimum(count - sizes)[..., None]
+    numbers = firsts[-1] + offsets
+    used = (firsts <= numbers) & (numbers < firsts + sizes[..., None])
+    gains = _weights((nodes[1:] + nodes[:-1]) / 2, nodes[numbers], used).abs().sum(2)
+    return numbers, used[((gains <= MOST_GAIN) * sizes).argmax(0), cells]
+
+
+def _weights(at: Tensor, places: Tensor, used: Tensor) -> Tensor:
+    """Those (..., K) of the polynomial through the `used` places."""
+    width = places.shape[-1]
+    offsets, weights = torch.arange(width, device=at.device), used.to(at.dtype)
     for turn in range(1, width):
-        other = places[..., (offsets + turn) % width]
-        weights = weights * (at[..., None] - other) / (places - other)
-    return numbers, weights
+        others = (offsets + turn) % width
+        factors = (at[..., None] - places[..., others]) / (places - places[..., others])
+        weights = weights * factors.where(used[..., others], 1)
+    return weights
 
 
 def _rank(nodes: Tensor, at: Tensor) -> Tensor:
