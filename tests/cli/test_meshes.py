@@ -9,6 +9,7 @@ import meshio
 import numpy as np
 import pytest
 import torch
+from scipy.spatial import Delaunay
 
 import mno_ext as mno
 from mesh_cases import beam, bricks, in_space, plate, relative, settings, write_study
@@ -145,3 +146,43 @@ def test_rows_of_new_cases_name_their_files_by_a_numeric_key(mno_shell):
     Path("new.csv").write_text("case,k\n1,6\n0,3\n")
     mno_shell("predict run new.csv --out p.vtu")
     assert meshio.read("p_1.vtu").point_data["T"][0] == pytest.approx(6, rel=0.05)
+
+
+def disc(count, hole=0.0, scale=1.0):
+    radii = np.linspace(hole, 1, count // 4)[None if hole else 1 :, None]
+    points = (scale * radii * np.exp(2j * np.pi * np.arange(count) / count)).ravel()
+    points = np.c_[points.real, points.imag, 0 * points.real]
+    cells = Delaunay(points[:, :2]).simplices
+    cells = cells[np.linalg.norm(points[cells].mean(1), axis=1) > hole]
+    return meshio.Mesh(points, [("triangle", cells)])
+
+
+def test_a_model_of_one_mesh_notices_another_shape(mno_shell):
+    for k in range(1, 9):
+        mesh = disc(16)
+        mesh.point_data["T"] = k * (2 + mesh.points[:, 0])
+        mesh.write(f"k{k}.vtu")
+    files = " ".join(f"k{k}.vtu" for k in range(1, 9))
+    mno_shell(f"convert {files} --alpha filename@k --y T --out data.npz")
+    mno_shell("train data.npz --out run --model kernel --steps 1 --quiet --no-report")
+    meshes = {
+        "fine": disc(64),
+        "coarse": disc(12),
+        "holed": disc(32, 0.3),
+        "small": disc(32, 0, 0.7),
+    }
+    for name, mesh in meshes.items():
+        mesh.write(f"{name}.vtu")
+        said = mno_shell(f"predict run {name}.vtu --set k=4 --out p_{name}.vtu")
+        assert ("another shape" in said) == (name in ("holed", "small"))
+
+
+def test_a_uniform_first_step_in_a_file_of_its_own_is_no_failed_run(mno_shell):
+    mesh, names = disc(12), []
+    for k in range(1, 9):
+        for step in range(4):
+            mesh.point_data["T"] = 300 + k * step * (2 + mesh.points[:, 0])
+            mesh.write(name := f"k{k}_step{step}.vtu")
+            names.append(name)
+    mno_shell(f"convert {' '.join(names)} --alpha filename@k --x filename@step --y T --out d.npz")
+    mno.fit(mno.load_data("d.npz"), "separable", steps=1)

@@ -13,10 +13,12 @@ from mno_ext.analysis.cautions import Cautions, marks_of
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
 from mno_ext.data.formats.arrays import MAX_BYTES
+from mno_ext.data.geometry.domain import departure
 from mno_ext.data.geometry.regridding import domain_of
+from mno_ext.data.geometry.runs import mesh_from
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import CALL_SAMPLES, align, output_chunks
-from mno_ext.models.support.findings import MISFIT, Finding
+from mno_ext.models.support.findings import MISFIT, OTHER_MESH, Finding
 from mno_ext.models.support.judging import Judge
 
 
@@ -119,7 +121,7 @@ def unsupported(model: Surrogate, data: Data) -> Tensor:
     for chunk in data.chunks(counted, CALL_SAMPLES):
         count = len(chunk.columns("u" if chunk.alpha is None else "alpha"))
         numbers = counted[done : (done := done + count)]
-        marks[numbers] = marks_of(judge(chunk) + _misfits(data, numbers, chunk), count)
+        marks[numbers] = marks_of(judge(chunk) + _misfits(model, data, numbers, chunk), count)
     return marks.view(data.sample_shape)
 
 
@@ -133,20 +135,31 @@ def predict_chunks(
         cautions.outputs += y.numel() if chunk.mask is None else int(chunk.mask.sum()) * y.shape[-1]
         if model.clip is not None:
             cautions.clipped += int((y.abs() >= model.clip).sum())
-        yield Predicted(
-            numbers, chunk, y, cautions.note(numbers, judge(chunk) + _misfits(data, numbers, chunk))
-        )
+        findings = judge(chunk) + _misfits(model, data, numbers, chunk)
+        yield Predicted(numbers, chunk, y, cautions.note(numbers, findings))
 
 
-def _misfits(data: Dataset, numbers: Tensor, chunk: Samples) -> list[Finding]:
-    """The samples whose mesh has another shape than their parameters stand for."""
+def _misfits(model: Surrogate, data: Dataset, numbers: Tensor, chunk: Samples) -> list[Finding]:
+    """The samples whose mesh has another shape than their parameters stand for, or than the one
+    mesh of the training runs."""
     domain, runs = domain_of(data.schema), data.runs
-    if domain is None or runs is None or not runs.has_meshes or chunk.alpha is None:
+    if runs is None or not runs.has_meshes:
         return []
-    pairs = zip(chunk.alpha.numpy(), map(runs.mesh, numbers.tolist()), strict=True)
-    gaps = [domain.misfit(alpha, mesh) if mesh else 0 for alpha, mesh in pairs]
+    if model.schema.mesh:
+        shared, records = mesh_from(model.schema.mesh), runs.spans[numbers.numpy(), 0, 0].tolist()
+        by_record = {  # runs on one mesh share its record
+            record: departure(mesh, shared) if (mesh := runs.mesh(sample)) else 0
+            for record, sample in dict(zip(records, numbers.tolist(), strict=True)).items()
+        }
+        gaps, roles, kind = [by_record[record] for record in records], ["x"], OTHER_MESH
+    elif domain is not None and chunk.alpha is not None:
+        pairs = zip(chunk.alpha.numpy(), map(runs.mesh, numbers.tolist()), strict=True)
+        gaps = [domain.misfit(alpha, mesh) if mesh else 0 for alpha, mesh in pairs]
+        roles, kind = ["alpha", "x"], MISFIT
+    else:
+        return []
 
     def example(row: int) -> str:
         return f"a boundary that lies {gaps[row]:.3g} away from where it should"
 
-    return [Finding(("alpha", "x"), MISFIT, torch.tensor(gaps) > 0, example)] * any(gaps)
+    return [Finding(tuple(roles), kind, torch.tensor(gaps) > 0, example)] * any(gaps)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
+import scipy
 import torch
 
 from mno_ext import _morph as morph
@@ -25,6 +26,8 @@ FACETING, ROUNDING = 0.05, 1e-5
 # The share of its movement that may stay unexplained, at a landmark and at all but a few probes.
 LEFT_OF_LANDMARK, LEFT_OF_PROBES, ODD_PROBES = 0.08, 0.35, 0.01
 _CHECKED_RUNS, _CHECKED_POINTS = 12, 200
+# The side of a hexagon lies 0.27 of its half-length from the circle that it stands for.
+_SAG = 0.5
 # A model's header holds the reference boundary, and has to stay well below 100 MB.
 MAX_FACETS = 100_000
 
@@ -86,6 +89,47 @@ class Domain:
         """One run's points (J, d), on the reference shape."""
         row, at = (torch.tensor(each[None], dtype=torch.double) for each in (alpha, points))
         return morph.to_reference(self.tensors, row, at)[0].numpy()
+
+
+def departure(mesh: Mesh, shared: Mesh) -> float:
+    """How far a mesh's boundary lies from that of the mesh which all training runs had.
+
+    It is 0 for the same shape in other cells, and for a slice or bare points, which have no shape.
+    """
+    if np.array_equal(mesh.points, shared.points) and [len(c) for _, c in mesh.cells] == [
+        len(c) for _, c in shared.cells
+    ]:
+        return 0.0
+    sizes = np.ptp(shared.points, axis=0)
+    one, other = (
+        Skin.of(m, np.flatnonzero(sizes > ROUNDING * sizes.max())) for m in (mesh, shared)
+    )
+    if one is None or other is None or one.is_boundary != other.is_boundary:
+        return 0.0
+    return max(_beyond_facets(one, other), _beyond_facets(other, one))
+
+
+def _beyond_facets(skin: Skin, other: Skin) -> float:
+    """The largest distance from `skin` to `other`, of those that coarse facets do not explain."""
+    reach = [
+        np.linalg.norm(each.points[each.facets] - each.centres[:, None], axis=2).max(1)
+        for each in (skin, other)
+    ]
+
+    def gaps(rows: np.ndarray, near: np.ndarray) -> np.ndarray:
+        """From some facets' centres to the nearest of each one's `near` facets, taken as discs."""
+        offsets = skin.centres[rows, None] - other.centres[near]
+        across = (offsets * other.directions[near]).sum(2)
+        along = np.sqrt(((offsets**2).sum(2) - across**2).clip(0)) - reach[1][near]
+        found = np.hypot(across, along.clip(0))
+        return (found * (found > _SAG * np.maximum(reach[0][rows, None], reach[1][near]))).min(1)
+
+    nearest = scipy.spatial.KDTree(other.centres).query(skin.centres, [1])[1]
+    rough, everything = gaps(np.arange(len(nearest)), nearest), np.arange(len(other.facets))[None]
+    # A long facet may be the nearest though its centre is not, so try the suspects against all.
+    suspects = np.flatnonzero(rough)[rough[rough > 0].argsort()][::-1]
+    suspects = suspects[:: 1 + len(suspects) // _CHECKED_POINTS]
+    return float(max((gaps(row[None], everything)[0] for row in suspects), default=0))
 
 
 def _corners(points: np.ndarray) -> np.ndarray:

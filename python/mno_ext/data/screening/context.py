@@ -34,6 +34,8 @@ class Context:
         self.count, self._ids = count, ids
         self.inputs = [each for each in inputs if each.role != "x"]
         columns = [np.zeros(count)]
+        # A coordinate with one value in each run, as the time of a step, acts like a parameter.
+        columns += [e.high for e in inputs if e.role == "x" and np.array_equal(e.low, e.high)]
         for each in self.inputs:
             if each.is_scalar:
                 columns.append(each.high)

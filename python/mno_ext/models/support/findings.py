@@ -12,6 +12,7 @@ SHAPE = "has a new shape"
 COMBINATION = "has a new combination of values"
 DOMAIN = "lies outside the training domain"
 MISFIT = "do not agree on the shape of the mesh"
+OTHER_MESH = "is a mesh of another shape than all training runs had"
 PAIRING = "are paired in a new way"
 
 
