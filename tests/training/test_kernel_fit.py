@@ -1,5 +1,7 @@
 """Fitting a kernel to each kind of data."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -169,3 +171,36 @@ def test_adapting_keeps_the_old_runs_unless_told_or_contradicted():
         kernel(shifted(15, 4, offset=1.0), model=model)
     assert len(model.runs) == 15
     assert len(kernel(waves(10), model=model, forget=True).runs) == 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_copies_of_noisy_runs_do_not_hide_the_noise(dtype):
+    alpha = tasks(30)
+    y = wave(alpha, X[-1:]) + 0.3 * random(1, 30, 1)
+
+    def fitted(*others):
+        both = torch.cat([alpha] * (1 + len(others))), torch.cat([y, *others])
+        return kernel(mno.Dataset(alpha=both[0], x=POINT, y=both[1]))
+
+    new = tasks(20, 2), None, POINT
+    clean, twice = fitted(), fitted(y.to(dtype).double())
+    assert len(twice.runs) == 30
+    torch.testing.assert_close(twice(*new), clean(*new), rtol=0, atol=0.02)
+    assert len(fitted(repeat := y + 0.1 * random(2, 30, 1), repeat, y).runs) == 60
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_new_runs_on_part_of_the_domain_leave_the_rest_as_it_was(is_masked):
+    model, alpha = kernel(waves(25)), tasks(8, 1)
+    x, mask = (X, (X.T < 0.5).expand(8, -1)) if is_masked else (X / 2, None)
+    kernel(mno.Dataset(alpha=alpha, x=x, y=wave(alpha, x), mask=mask), model=model)
+    assert len(model.runs) == 33 and error(model, waves(20, 2)) < 1e-3
+
+
+def test_the_spread_follows_weights_that_are_loaded():
+    model, alpha = kernel(waves(8), steps=1), tasks(3, 1)
+    other = copy.deepcopy(model)
+    other.branches.banks[0].settings[:, -1] = 0.0
+    model.spread(alpha, None)
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(model.spread(alpha, None), other.spread(alpha, None))

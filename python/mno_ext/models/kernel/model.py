@@ -109,6 +109,10 @@ class Branches(Float64Buffers):
                     left = (own_variance(z, vector) - known.square().sum(0) + mean**2).clamp(min=0)
                 yield bank.variances[index], vector[-1].exp(), left
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._factors = {}
+
 
 class KernelMNO(Surrogate):
     """sum_pn theta_pn k((alpha, u), (alpha_p, u_p)) tau_n(x), over the training runs p.

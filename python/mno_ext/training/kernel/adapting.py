@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from mno_ext.data import Dataset, Samples, Split
 from mno_ext.data.subsets import random_part
@@ -14,10 +16,12 @@ from mno_ext.models import KernelMNO
 from mno_ext.training.kernel.building import Built, build
 from mno_ext.training.kernel.effort import affordable_runs
 from mno_ext.training.kernel.features import standardized_inputs
+from mno_ext.training.kernel.runs import transfer_size, transferred
 from mno_ext.training.old_tasks import COMPARED, FAR_WORSE, OVERLAP, try_on
 from mno_ext.training.skill import FitWarning
 
 SAME = 1e-5  # standardized inputs this close are those of one run
+FAR = 0.75  # a node with no point of a run within so many of its own spacings is not covered
 LEAST_LOSS = 1e-5  # a smaller loss is no measure of what would contradict a model
 
 
@@ -47,6 +51,42 @@ def _old_rows(model: KernelMNO, new: Samples, most: int) -> Samples:
     x = model.mesh(alpha, u)
     with torch.no_grad():
         return Samples(alpha, u, x, model(alpha, u, x), None)
+
+
+def _completed(model: KernelMNO, new: Samples) -> Samples:
+    """The new runs, with the model's points that lie beyond or between their own after those.
+
+    There a run gets the model's outputs, plus its interpolated difference from them.
+    Values that were guessed from the run alone would spoil what the model knows.
+    """
+    assert model.scaling is not None and new.y is not None
+    count, points = new.y.shape[:2]
+    mask = torch.ones(count, points, dtype=torch.bool) if new.mask is None else new.mask
+    nodes, x = model.mesh(new.alpha, new.u), new.x.double()
+    if x.shape[-2:] == nodes.shape[-2:] and mask.all() and bool((x == nodes).all()):
+        return new
+    x, nodes = (each.expand(count, -1, -1) for each in (x, nodes))
+    y, added = torch.atleast_3d(new.y).double(), []
+    for run, own in enumerate(mask):
+        both, sizes = torch.cat([x[run, own], nodes[run]]), [int(own.sum())]
+        known, asked = (model.scaling.x.standardize(both) * model.trunk.metric).tensor_split(sizes)
+        spacing = KDTree(asked.numpy()).query(asked.numpy(), [2])[0][:, 0]
+        is_far = torch.from_numpy(KDTree(known.numpy()).query(asked.numpy())[0] > FAR * spacing)
+        far, values = nodes[run, is_far], y[run, :0]
+        if len(far):
+            inputs = (each if each is None else each[run : run + 1].double() for each in new[:2])
+            with torch.no_grad():
+                found = torch.atleast_3d(model(*inputs, torch.cat([x[run, own], far])[None]))
+            there, here = found[0].tensor_split(sizes)
+            size = transfer_size(model.x_dim)
+            values = here + transferred(known, y[run, own] - there, asked[is_far], size)
+        added.append((far, values, is_far[is_far]))
+    more_x, more_y, more = (pad_sequence(list(each), True) for each in zip(*added, strict=True))
+    if not more.any():
+        return new
+    x, y = torch.cat([x, more_x], 1), torch.cat([y, more_y], 1)
+    y = y.view(*y.shape[:2], *new.y.shape[2:])
+    return new._replace(x=x, y=y, mask=torch.cat([mask, more], 1))
 
 
 def _joined(new: Samples, old: Samples, data: Dataset) -> Dataset:
@@ -91,7 +131,7 @@ def build_with_old_runs(
     most = max(len(model.runs), affordable_runs(seconds, data.sample_values, data.channels or 1))
     samples = random_part(data.counted_samples(), most)
     new = data.take(samples)
-    both = _joined(new, _old_rows(model, new, most), data)
+    both = _joined(_completed(model, new), _old_rows(model, new, most), data)
     old, numbers = torch.arange(len(samples), len(both)), torch.arange(len(samples))
     splits = [
         replace(
@@ -101,7 +141,8 @@ def build_with_old_runs(
         )
         for fold in folds
     ]
-    built = build(both, splits, seconds, deadline, wanted, most=len(both))
+    may_move = model.trunk.is_moving or not data.shared_points  # two meshes are no motion
+    built = build(both, splits, seconds, deadline, wanted, most=len(both), may_move=may_move)
     if model.points is not None and built.model.points is None:
         built.model.points = data.x.double() if data.shared_points else model.points
     return built._replace(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ from mno_ext.training.kernel.features import Group, choose_features, standardize
 from mno_ext.training.kernel.members import Average, Fold, average, left_out
 from mno_ext.training.kernel.outputs import Channel, Scale, possible_scales, relative_error, sign_of
 from mno_ext.training.kernel.prior import Prior
-from mno_ext.training.kernel.runs import Runs, obstacle, on_one_mesh
+from mno_ext.training.kernel.runs import Runs, obstacle, on_one_mesh, without_copies
 from mno_ext.training.kernel.tuning import Solved, tune
 from mno_ext.training.output_choice import KINDS, SIGNS
 from mno_ext.training.scaling import fit_scaling
@@ -38,7 +37,7 @@ UNEXPLAINED_MOTION = 0.15
 
 class Built(NamedTuple):
     model: KernelMNO
-    samples: Tensor  # those that it holds
+    samples: Tensor  # those that it holds, and their copies
     scored: Tensor  # the folds' validation samples, in order
     y: Tensor  # (scored, J, C): each predicted without itself, at the data's points
     spread: Tensor  # (scored, C): what `model.spread` would have been
@@ -113,13 +112,15 @@ def build(
     wanted: Sequence[str] | None = None,
     samples: Tensor | None = None,
     most: int | None = None,
+    may_move: bool = True,
 ) -> Built:
     """On all samples, or on a random part of them if `seconds` allow no more."""
     if reason := obstacle(data):
         raise ValueError(reason)
     count = data.channels or 1
     most = most or effort.affordable_runs(seconds, data.sample_values, count)
-    samples = random_part(data.counted_samples() if samples is None else samples, most)
+    held = random_part(data.counted_samples() if samples is None else samples, most)
+    samples = without_copies(data, held)
     rows = data.take(samples)
     scaling = fit_scaling(data, samples)
     reading, axes, groups = choose_features(data.schema, scaling, rows)
@@ -130,7 +131,7 @@ def build(
     nodes = max(
         FEWEST_NODES, int(max(0.5, 0.25 * seconds) / effort.TRANSFER_SECONDS / len(samples))
     )
-    runs = on_one_mesh(rows, scaling.x, nodes, partial(follows, z, groups, blocks))
+    runs = on_one_mesh(rows, scaling.x, nodes, lambda x: may_move and follows(z, groups, blocks, x))
     left = seconds - effort.VALUE_SECONDS * runs.y.numel()
     if not data.shared_points:
         asked = sum(len(fold.scored) for fold in folds) * data.points
@@ -194,7 +195,7 @@ def build(
         if channel.scale != Scale()
     ]
     y = _physical(model.eval(), held_out, rows, scored)
-    return Built(model, samples, samples[scored], y, spread, notes)
+    return Built(model, held, samples[scored], y, spread, notes)
 
 
 def likeliest_scale(y: Tensor, scales: list[Scale]) -> Scale:

@@ -12,7 +12,7 @@ from mno_ext.training.folds import units_of
 from mno_ext.training.kernel.building import follows, likeliest_scale, quick_errors
 from mno_ext.training.kernel.features import choose_features, standardized_inputs
 from mno_ext.training.kernel.outputs import Channel, possible_scales
-from mno_ext.training.kernel.runs import on_one_mesh
+from mno_ext.training.kernel.runs import on_one_mesh, without_copies
 from mno_ext.training.scaling import fit_scaling
 
 SAMPLES, FEWEST_SAMPLES, VALUES = 256, 64, 1 << 21
@@ -22,7 +22,7 @@ POINTS, CHANNELS = 96, 8
 def forecast(data: Dataset, split: Split, runs: int) -> float:
     """The error with so many runs, relative to the variation of y, from the trend over fewer."""
     count = max(FEWEST_SAMPLES, min(SAMPLES, VALUES // data.sample_values))
-    samples = random_part(split.train, count)
+    samples = without_copies(data, random_part(split.train, count))
     rows, scaling = data.take(samples), fit_scaling(data, samples)
     reading, axes, groups = choose_features(data.schema, scaling, rows)
     z = features(standardized_inputs(scaling, rows), reading, axes)

@@ -17,6 +17,7 @@ FIELD_POINTS = 8  # with fewer points of its own, a run is no field
 # larger stencil could save.
 TRANSFER_SIZES = (6, 12, 20)
 DENSITY = 1.5  # of the common mesh, relative to the largest run
+ROUNDING = 1e-5  # of a run's largest value; a copy that was printed with six digits is within it
 
 
 class Runs(NamedTuple):
@@ -40,6 +41,34 @@ def obstacle(data: Dataset) -> str | None:
         f"a run has only {int(counts.median())} points of its own, and a kernel needs "
         f"{FIELD_POINTS} to make a field of them, or else the same points in every run"
     )
+
+
+def without_copies(data: Dataset, samples: Tensor) -> Tensor:
+    """The samples, less those that repeat another's inputs and outputs up to rounding.
+
+    A copy would pass for proof that there is no noise. A repeat with other outputs shows the noise.
+    """
+    ids = torch.stack([data.task_ids()[samples], data.input_ids()[samples]], 1)
+    _, runs, counts = ids.unique(dim=0, return_inverse=True, return_counts=True)
+    if not (is_repeated := counts[runs] > 1).any():
+        return samples
+    repeated, runs = samples[is_repeated], runs[is_repeated]
+    rows = data.take(repeated)
+    assert rows.y is not None
+    parts = [torch.atleast_3d(rows.y), *[rows.x] * (rows.x.ndim == 3)]
+    values = torch.cat(parts, 2).double().where(_counted(rows)[..., None], 0)
+    values = values / values.abs().amax((0, 1)).clamp(min=1e-300)
+    weights = torch.rand(values.shape[1:], generator=torch.Generator().manual_seed(0))
+    order = (values * weights).sum((1, 2)).argsort(stable=True)
+    order = order[runs[order].argsort(stable=True)]  # so that copies are neighbours
+    values = values[order]
+    is_same = values.diff(dim=0).abs().amax(1) <= ROUNDING * values[1:].abs().amax(1)
+    copies = order[1:][is_same.all(1) & (runs[order].diff() == 0)]
+    return samples[~torch.isin(samples, repeated[copies])]
+
+
+def transfer_size(axes: int) -> int:
+    return TRANSFER_SIZES[min(axes, len(TRANSFER_SIZES)) - 1]
 
 
 def _counted(rows: Samples) -> Tensor:
@@ -66,13 +95,13 @@ def on_one_mesh(
     size = stencil_size(axes := x.shape[-1])
     if _is_shared(rows):
         return Runs((x if x.ndim == 2 else x[0])[mask[0]], y if mask.all() else y[:, mask[0]], size)
-    transfer = TRANSFER_SIZES[min(axes, len(TRANSFER_SIZES)) - 1]
+    transfer = transfer_size(axes)
     if x.ndim == 2 and (used := mask.any(0)).sum() <= most_nodes:
         nodes, y, mask = x[used], y[:, used], mask[:, used]
         metric = even_metric(nodes)
         for run in (~mask.all(1)).nonzero()[:, 0]:
             known, missing = mask[run], ~mask[run]
-            y[run, missing] = _moved(
+            y[run, missing] = transferred(
                 nodes[known] * metric, y[run, known], nodes[missing] * metric, transfer
             )
         return Runs(nodes, y, size)
@@ -86,7 +115,7 @@ def on_one_mesh(
     )
     runs = zip(x, y, mask, strict=True)
     y = torch.stack(
-        [_moved(at[own] * metric, values[own], nodes, transfer) for at, values, own in runs]
+        [transferred(at[own] * metric, values[own], nodes, transfer) for at, values, own in runs]
     )
     return Runs(nodes / metric, y, transfer)
 
@@ -107,7 +136,7 @@ def _common_nodes(x: Tensor, mask: Tensor, count: int) -> Tensor:
     return pool
 
 
-def _moved(x: Tensor, y: Tensor, nodes: Tensor, size: int) -> Tensor:
+def transferred(x: Tensor, y: Tensor, nodes: Tensor, size: int) -> Tensor:
     """A run's values at other points. In holes and beyond its rim they level off."""
     stencil = Stencil.of(x[None], nodes[None], size)
     # Large weights mean extrapolation, which gives way to a mean of the nearest values.
