@@ -108,3 +108,17 @@ def test_adapting_keeps_the_old_tasks(model, tmp_path):
     new = heat(80, seed=7, alpha=alpha, y=diffused(new.u.numpy(), alpha))
     adapted = mno.fit(new, mno.load(tmp_path / "model"), steps=100, progress=False)
     assert error(adapted, new) < 0.04 and error(adapted, heat(40, seed=5)) < 0.04
+
+
+def test_it_is_tame_beside_a_hole_and_marked_beyond_an_end():
+    u, x = rough(40, (64,))[:, :32], np.arange(32.0)
+    mask = (x < 12) | (x > 17)
+    model = mno.fit(mno.Dataset(u=u, x=x, y=u.cumsum(1), mask=mask), "spectral", steps=2, **QUICK)
+    at = torch.tensor([0, 1, -0.5, 11, 13, 16, 18]).double()[:, None]
+    first, second, outside, edge, hidden, other, far = model(None, torch.tensor(u), at).T
+    torch.testing.assert_close(outside, 1.5 * first - 0.5 * second, atol=1e-4, rtol=1e-4)
+    assert hidden.allclose(edge, atol=1e-4) and other.allclose(far, atol=1e-4)
+    marked = [mno.unsupported(model, mno.Dataset(u=u, x=[end])).all() for end in (-0.5, -0.9)]
+    assert marked == [False, True]
+    with pytest.raises(ValueError, match="not for the spectral model"):
+        mno.fit(heat(16), "spectral", steps=1, density=0.5)

@@ -89,6 +89,8 @@ class Options:
                 )
             if unknown := self.architecture.keys() - signature(NAMES[model]).parameters.keys():
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
+            if model == "spectral" and (self.density is not None or self.bounds is not None):
+                raise ValueError("density and bounds are not for the spectral model")
         elif self.architecture:
             names = ", ".join(self.architecture)
             raise ValueError(f"{names}: give this to the model's class, not to fit")

@@ -218,7 +218,10 @@ class Run:
         return run.model
 
     def _batches(self, loss: RelativeLoss | EvenLoss | None) -> Batches | StreamedBatches:
-        seed, units = self.options.seed + (self.processes.rank << 32), loss and loss.units
+        seed, units = (
+            self.options.seed + (self.processes.rank << 32),
+            None if loss is None else loss.units,
+        )
         shape = self.recipe.batch
         return start.training_batches(self.model, self.data, self.samples, shape, seed, units)
 
@@ -269,6 +272,9 @@ class Run:
                 start.start_inside_clip(learner, train)
             if isinstance(learner, SpectralMNO) and not saved:
                 learner.follow_scaling()
+        for learner in learners:
+            if isinstance(learner, SpectralMNO):
+                learner.follow_points(is_new=learner in new)
         if processes.rank:
             torch.default_generator.manual_seed(seed + processes.rank)  # it reads only the low bits
         if self.device.type == "cuda":

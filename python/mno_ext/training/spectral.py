@@ -38,9 +38,9 @@ def new_model(
             "sensors, or train another model"
         )
     sizes = data.alpha_dim, data.u_dim, data.x_dim
-    arguments: dict[str, Any] = {"channels": data.channels} | layout
+    arguments: dict[str, Any] = {"channels": data.channels, **layout}
     arguments |= {name: value for name, value in given.items() if name not in layout}
-    outline = SpectralMNO(*sizes, **arguments | {"depth": 1})
+    outline = SpectralMNO(*sizes, **{**arguments, "depth": 1})
     return SpectralMNO(*sizes, **_size(outline, budget, cores) | arguments)
 
 

@@ -70,6 +70,17 @@ class Grid(Float64Buffers):
     def nodes(self) -> list[Tensor]:
         return [self.table[:count, axis].cpu().clone() for axis, count in enumerate(self.counts)]
 
+    def nearest_trained(self, points: Tensor, trained: Tensor) -> Tensor:
+        """For each node of a frame, the nearest that is `trained` or among the physical points."""
+        from scipy.spatial import KDTree
+
+        nodes = self.first_frame[:, self.axes].cpu()
+        size = (nodes.amax(0) - nodes.amin(0)).clamp(min=1e-300)
+        nodes, points = nodes / size, points[:, self.axes].unique(dim=0) / size
+        trained = trained.cpu().clone()
+        trained[KDTree(nodes).query(points)[1]] = True
+        return trained.nonzero()[KDTree(nodes[trained]).query(nodes)[1], 0]
+
     def sample(self, frames: Frames, samples: int, x: Tensor, affine: Affine | None) -> Tensor:
         """(B, J, C) at standardized points (1 or B, J, d).
 
@@ -193,10 +204,12 @@ def _lagrange(nodes: Tensor, at: Tensor, is_periodic: bool) -> tuple[Tensor, Ten
         first = at.detach().floor() - (width // 2 - 1)
         at, places = at - first, offsets.to(at.dtype)
         return (first.long()[..., None] + offsets) % count, _weights(at, places, offsets >= 0)
-    # A polynomial runs wild further than one cell outside.
     at = at.clamp(2 * nodes[0] - nodes[1], 2 * nodes[-1] - nodes[-2])
     cell = (_rank(nodes, at.detach()) - 1).clamp(0, count - 2)
     numbers, used = (each[cell] for each in _stencils(nodes, offsets))
+    # Beyond the ends a polynomial runs wild, so a line takes over, for one cell.
+    is_inside = ((nodes[0] - AT_NODE <= at) & (at <= nodes[-1] + AT_NODE))[..., None]
+    used = used & (is_inside | (numbers == cell[..., None]) | (numbers == cell[..., None] + 1))
     return numbers, _weights(at, nodes[numbers], used)
 
 

@@ -43,6 +43,7 @@ class SpectralMNO(Surrogate):
     places: Tensor
     moments: Tensor
     centres: Tensor
+    sources: Tensor
 
     def __init__(
         self,
@@ -86,6 +87,7 @@ class SpectralMNO(Surrogate):
             self.register_buffer(name, values, persistent=False)
         self.register_buffer("centres", torch.zeros(columns.shape[:2]))
 
+        self.register_buffer("sources", torch.arange(grid.size))
         fields, inner = len(columns), BRANCH_WIDTH
         self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner, 1.0)
         self.trunk = _network(self.modes.shape[1], r, TRUNK_GAIN)
@@ -156,6 +158,14 @@ class SpectralMNO(Surrogate):
         means = means - means.mean(1, keepdim=True)
         self.centres.copy_(means * (means.square().mean(1, keepdim=True) < 1))
 
+    def follow_points(self, is_new: bool) -> None:
+        """A node that training never sees, as in a hole, may hold anything. Let the nearest seen
+        one stand in for it, so that it does not spoil the values between its neighbours."""
+        if self.points is not None:
+            own = torch.arange(self.grid.size, device=self.sources.device)
+            trained = (self.sources == own) & (not is_new)
+            self.sources.copy_(self.grid.nearest_trained(self.points, trained))
+
     def _gathered(self, rows: Tensor) -> Tensor:
         """(B, fields, nodes)"""
         values = rows[:, self.columns]
@@ -172,7 +182,8 @@ class SpectralMNO(Surrogate):
         sizes = [self.ranks[0], 2 * self.width]
         tasks, shifts = controls.unflatten(1, (self.depth, -1)).split(sizes, 2)
         y = self.head(spectral_layers(h, tasks, multipliers, shifts, self.up, self.down))
-        return (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
+        y = (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
+        return y if self.training else y.index_select(1, self.sources)
 
 
 def _network(inputs: int, width: int, gain: float) -> nn.Module:

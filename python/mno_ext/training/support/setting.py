@@ -1,5 +1,6 @@
 """Give a model its support, in `fit` or after a user's own loop."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ from mno_ext.data.subsets import inputs_only
 from mno_ext.models import Support, Surrogate
 from mno_ext.models.datasets import align
 from mno_ext.models.morphed import unwrapped
+from mno_ext.models.spectral import spectral_part
 from mno_ext.models.support.judging import support_of
 from mno_ext.models.wrapper import with_members
 from mno_ext.schema import INPUTS
@@ -48,9 +50,22 @@ def supports(models: Sequence[Surrogate], data: Dataset, samples: Tensor) -> lis
     for model in models:
         if (periodic := tuple(model.periodic or ())) not in measured:
             measured[periodic] = measure_support(data, samples, periodic, model.support)
-        new = measured[periodic]
+        new = _within_grid(measured[periodic], model)
         found.append(new if model.support is None else model.support.joined(new, data.schema))
     return found
+
+
+def _within_grid(support: Support, model: Surrogate) -> Support:
+    """A spectral model knows nothing further out than the cells around its nodes."""
+    if (spectral := spectral_part(model)) is None:
+        return support
+    support = copy.deepcopy(support)
+    for axis, nodes in enumerate(spectral.nodes):
+        for region in support.regions if len(nodes) > 1 else ():
+            ends, reach = region.x.ranges.ends[axis], 0.51 * nodes.diff()
+            ends[0] = ends[0].maximum(nodes[0] - reach[0]).minimum(ends[1])
+            ends[3] = ends[3].minimum(nodes[-1] + reach[-1]).maximum(ends[2])
+    return support
 
 
 def labelled_samples(data: Dataset, train: Tensor, held_out: Tensor) -> Tensor:
