@@ -1,7 +1,8 @@
 """Files of each format version, which every later release must open. Never write them again.
 
 In each folder, the model is `fit(data, **OPTIONS)`, the checkpoint is that run stopped at
-step 22, and the prediction is the model's on the data.
+step 22, and the prediction is the model's on the data. Version 3 has a folder for each kind of
+model that it added; a prediction there is followed by its band, if it has one.
 """
 
 import shutil
@@ -53,3 +54,23 @@ def test_version_2_keeps_its_names_and_what_the_model_has_seen():
     assert not mno.unsupported(model, data).any()
     falling = mno.Dataset(alpha=data.alpha, u=data.u.flip(-1), x=data.x, schema=data.schema)
     assert mno.unsupported(model, falling).all()
+
+
+@pytest.mark.parametrize("kind", ["spectral", "kernel", "morphed"])
+def test_a_model_of_version_3_predicts_as_it_did(kind):
+    folder = HERE / "version-3" / kind
+    model, data = mno.load(folder / "model.safetensors"), mno.load_data(folder / "data.npz")
+    found = mno.predict_band(model, data) if model.bands else [mno.predict(model, data)]
+    expected = np.load(folder / "prediction.npy")
+    np.testing.assert_allclose(torch.stack(list(found)), expected, atol=1e-4)
+    if kind == "morphed":
+        assert len(data.runs.mesh(0).points) == 12
+
+
+def test_a_spectral_checkpoint_of_version_3_resumes(tmp_path):
+    folder = HERE / "version-3/spectral"
+    path = shutil.copy(folder / "checkpoint.safetensors", tmp_path)
+    data, options = mno.load_data(folder / "data.npz"), {"width": 2, "depth": 2, "ranks": (1, 2)}
+    model = mno.fit(data, "spectral", checkpoint=path, resume=True, progress=False, **options)
+    expected = np.load(folder / "prediction.npy")[0]
+    np.testing.assert_allclose(mno.predict(model, data), expected, atol=1e-2)
