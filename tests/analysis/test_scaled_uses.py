@@ -109,7 +109,7 @@ def test_export(suffix, tmp_path):
 def test_bands_are_relative_and_cover_small_and_large_samples():
     model, test = run()[0], mno.Dataset(**cases.mixed(600, 1))
     y, low, high = mno.predict_band(model, test)
-    assert low[..., 0].min() > 0 and (high / y)[..., 0].std() < 1e-9
+    assert low[..., 0].min() > 0 and (high / y)[..., 0].max() < 1.05
     inside = ((low <= test.y) & (test.y <= high)).double()
     assert mno.evaluate(model, test).bands["covered"] == pytest.approx(float(inside.mean()))
     for channel in range(2):

@@ -130,7 +130,7 @@ def test_a_model_without_names(mno_shell, any_model_will_do):
     np.savez("data.npz", alpha=alpha, x=EVEN, y=arrays["T"])
     np.savetxt("bare.csv", alpha, delimiter=",")
     pandas.DataFrame({"alpha_1": alpha[:, 1], "alpha_0": alpha[:, 0]}).to_csv("titled.csv")
-    mno_shell.train("data.npz")
+    mno_shell.train("data.npz", more="--model separable")
     expected = mno_shell.table("data.npz")
     assert list(expected) == ["sample", "alpha[0]", "alpha[1]", "x", "y", "unsupported"]
     for name in ("bare.csv", "titled.csv"):

@@ -63,7 +63,7 @@ def test_a_signal_leaves_no_temporary_file(run, monkeypatch, number, out):
 
 
 def test_a_folder_is_locked_until_its_process_dies(run):
-    line = "train data.npz --out run --seconds 600"
+    line = "train data.npz --out run --seconds 600 --model separable"
     with subprocess.Popen(
         [sys.executable, "-m", "mno_ext", *line.split()], stderr=subprocess.PIPE, text=True
     ) as first:

@@ -165,7 +165,8 @@ def test_a_signal_saves_and_exits_and_the_command_resumes(number, capsys, any_mo
 
 def test_kill_9_at_random_moments():
     """The run writes at every step, so it is often in the middle of a write when it dies."""
-    line = ["train", "data.npz", "--steps", "150", "--no-report", "--quiet", "--resume", "--out"]
+    line = ["train", "data.npz", "--model", "separable", "--steps", "150", "--no-report"]
+    line += ["--quiet", "--resume", "--out"]
     arguments, rng, step = ([*line, "run"], torch.get_num_threads()), random.Random(0), 0
 
     def saved_step():

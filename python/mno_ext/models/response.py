@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
+from ..ops import backend
 from . import pipeline
 from .scaling import Affine, Scaling
 from .surrogate import Surrogate
@@ -38,7 +39,8 @@ class Response:
         self.x, self.y = scaling.x.standardize(x), scaling.y  # x is (1 or I, J, d)
         self.scaling, self.u = scaling, pipeline.standardize(scaling.u, u)
         self.outputs = model.response(self.u, self.x)
-        self.step = STEP if model._like().dtype == torch.float64 else ROUGH_STEP
+        self.is_wide = model._like().dtype == torch.float64
+        self.step = STEP if self.is_wide else ROUGH_STEP
         if model.physical_units and (affine := scaling.alpha) is not None:
             # A step must survive being added to alpha's offset.
             rounding = torch.finfo(torch.float64).eps * (affine.shift / affine.scale).abs().max()
@@ -46,7 +48,8 @@ class Response:
 
     def __call__(self, alpha: Tensor) -> Tensor:
         """Physical outputs (S, I, J, C) for standardized tasks (S, m)."""
-        y = self.y.restore(self.outputs(alpha), self.amplitude(alpha))
+        with backend("reference" if self.is_wide else "auto"):  # the kernels are float32
+            y = self.y.restore(self.outputs(alpha), self.amplitude(alpha))
         y = y.expand(-1, self.count, -1, -1)
         return y if self.clip is None else y.clamp(-self.clip, self.clip)
 
