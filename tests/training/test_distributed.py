@@ -89,7 +89,7 @@ def test_torchrun(tmp_path):
     np.savez(tmp_path / "data.npz", **decay())
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launch += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
-    train = "-m mno_ext train data.npz --out run --steps 40 --no-report"
+    train = "-m mno_ext train data.npz --out run --model separable --steps 40 --no-report"
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(
         [sys.executable, *launch.split(), *train.split()],
