@@ -146,7 +146,7 @@ def test_a_users_float64_model_with_its_own_frozen_branch():
         ({"seconds": 1, "steps": 1}, "not both"),
         ({"seconds": float("nan")}, "seconds must be positive"),
         ({"steps": 0}, "steps must be a positive integer"),
-        ({"model": "fno"}, "one of separable"),
+        ({"model": "fno"}, "one of auto, separable"),
         ({"seed": -1}, "seed"),
         ({"model": mno.MIONet(1, 3, 1, width=4)}, "u with 2 column"),
         ({"model": mno.MIONet(1, 2, 1, width=4), "clip": 1.0}, "clip: give this to the model"),

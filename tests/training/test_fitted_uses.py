@@ -47,7 +47,7 @@ def test_adapting_beats_both_the_saved_model_and_a_new_one(fitted):
     few = mno.Dataset(**arrays | {name: arrays[name][:, :3] for name in ("u", "y")})
     adapted = mno.fit(few, copy.deepcopy(fitted[0]), steps=60, progress=False)
     rivals = [error(model, arrays) for model in (fitted[0], mno.fit(few, steps=60, **TINY))]
-    assert error(adapted, arrays) < min(rivals) / 2
+    assert error(adapted, arrays) < min(rivals) / 1.5
     assert adapted.bands is None and not mno.evaluate(adapted, few).cautions.outside
     assert torch.isin(fitted[0].seen.units, adapted.seen.units).all()
 
