@@ -122,3 +122,17 @@ def test_it_is_tame_beside_a_hole_and_marked_beyond_an_end():
     assert marked == [False, True]
     with pytest.raises(ValueError, match="not for the spectral model"):
         mno.fit(heat(16), "spectral", steps=1, density=0.5)
+
+
+def test_only_true_symmetries_are_averaged_over(tmp_path):
+    u = rough(200, (8, 8))
+    y = np.roll(u, 1, 1) + np.roll(u, -1, 1) + np.roll(u, 1, 2)  # even along the first axis only
+    grid = points(np.arange(8), np.arange(8))
+    data = mno.Dataset(u=u.reshape(200, -1), x=grid, y=np.tanh(y).reshape(200, -1))
+    model = mno.fit(data, "spectral", steps=80, **QUICK)
+    assert model.symmetries == ((-1, 2),)
+    mno.save(model, tmp_path / "model")
+    loaded, mirrored = mno.load(tmp_path / "model"), data.u.view(-1, 8, 8).flip(1).flatten(1)
+    found = loaded(None, mirrored, data.x).view(-1, 8, 8).flip(1).flatten(1)
+    torch.testing.assert_close(found, model(None, data.u, data.x), atol=1e-5, rtol=1e-5)
+    assert mno.fit(data, "spectral", steps=2, symmetries=(), **QUICK).symmetries is None

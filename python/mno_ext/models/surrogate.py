@@ -64,7 +64,8 @@ class Surrogate(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        CLASSES[cls.__module__, cls.__qualname__] = cls
+        if not cls.__module__.startswith("torch."):  # tracing makes proxies of the same name
+            CLASSES[cls.__module__, cls.__qualname__] = cls
 
     def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
         """The architecture: (B, m), (B, q) and (1 or B, J, d) give (B, J, C), or (B, J).

@@ -134,7 +134,7 @@ class Trainer:
         self.average = _Average(optimiser.parameters)
         self.total = torch.zeros((), device=validation.device)  # of the losses since validating
         before = budget.elapsed()
-        self.at = _Position(first_loss=self._validation_loss())
+        self.at = _Position(first_loss=self.validation_loss())
         self.validation_seconds = budget.elapsed() - before
         if self.physics is not None:
             self.physics.balance(processes)
@@ -187,7 +187,7 @@ class Trainer:
             if done > 1 - AVERAGED_SHARE:
                 self.average.add()
         with self.average.in_place():
-            loss = self._validation_loss()
+            loss = self.validation_loss()
         self._start_interval()
         return loss
 
@@ -211,7 +211,7 @@ class Trainer:
         loss.backward()
         return data_loss
 
-    def _validation_loss(self) -> float:
+    def validation_loss(self) -> float:
         self.model.eval()
         if self.loss is not None:
             return self.processes.mean(self.loss.on_validation(self.validation.sweep()))[0]
@@ -233,7 +233,7 @@ class Trainer:
         # At the end the rate is zero, so the last weights have no noise to average away.
         with self.average.in_place() if at.share < 1 else nullcontext():
             self.constraints.apply(batch, at.share)
-            held_out = self._validation_loss()
+            held_out = self.validation_loss()
             (loss,) = self.processes.mean(float(self.total) / (at.step - at.validated_step))
             forgets = at.share < 1 and self.rehearsal is not None and not self.rehearsal.holds()
             eligible = self.constraints.met and not self.processes.largest(forgets)[0]

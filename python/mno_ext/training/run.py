@@ -89,6 +89,12 @@ class Run:
             self.data = data = align(model, data)  # a grid may be given to the model alone
         equations = [replace(e, data=e.data.aligned_to(data.schema)) for e in options.equations]
         self.options = replace(options, physics=equations)
+        self.mirrored = None  # the model whose symmetries this run finds
+        if isinstance(model, SpectralMNO) and "symmetries" not in options.architecture:
+            self.mirrored = model if self.origin is None and not equations else None
+        for each in knowledge.learners(model) if self.origin is not None else ():
+            if isinstance(each, SpectralMNO):
+                each.set_symmetries(None)  # the new data need not have them
         self.model, self.architecture = model, summarize(model.config)
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
         if (part := spectral_part(model)) is not None:
@@ -124,6 +130,9 @@ class Run:
         reserve = 0.0
         if self.budget.seconds is not None:
             reserve = seconds_to_finish(self.model, self.data, self.split, self.held)
+            if self.mirrored is not None:
+                passes = spectral.validations_for_symmetries(self.mirrored)
+                reserve += passes * trainer.validation_seconds
             reserve = min(reserve, self.budget.seconds / 2)
         if saved:
             trainer.load_state_dict(saved)
@@ -155,6 +164,8 @@ class Run:
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
             trainer.run(rate, reserve, self.checkpoints, bar)
         processes.align(trainer.optimiser.parameters)
+        if self.mirrored is not None and self.mirrored.symmetries is None:
+            spectral.find_symmetries(self.mirrored, trainer.validation_loss)
         for each, support in zip(learners, learned, strict=True):
             each.support = support if trainer.rehearsal else Support(support.regions[-1:])
         old_loss = record_accuracy(trainer, is_squared=options.loss is None)

@@ -1,6 +1,7 @@
 """The size of a spectral model and its recipe, from the data and the budget."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,8 @@ LEAST_DEPTH, MOST_DEPTH = 4, 32
 LANES, MOST_WIDTH = 8, 32
 # Validation computes about this many nodes, but no fewer samples than that.
 VALIDATED_NODES, VALIDATED_SAMPLES = 1 << 15, 16
+# Each mirror image that is kept costs a pass in every prediction, so it must gain this share.
+TRIED_SYMMETRIES, KEPT_SYMMETRIES, SYMMETRY_GAIN = 7, 3, 0.015
 
 
 def new_model(
@@ -73,6 +76,23 @@ def choose_recipe(model: SpectralMNO, data: Dataset, train: Tensor, cores: int) 
         bases_every=10,
         noise_decay=0.3,
     )
+
+
+def find_symmetries(model: SpectralMNO, validation_loss: Callable[[], float]) -> None:
+    """Average over the mirror images that lower the loss. A false symmetry raises it."""
+    kept: list[tuple[int, ...]] = []
+    best = validation_loss()
+    for symmetry in model.grid.symmetries()[:TRIED_SYMMETRIES]:
+        if len(kept) < KEPT_SYMMETRIES:
+            model.set_symmetries([*kept, symmetry])
+            if (loss := validation_loss()) < (1 - SYMMETRY_GAIN) * best:
+                kept, best = [*kept, symmetry], loss
+    model.set_symmetries(kept)
+
+
+def validations_for_symmetries(model: SpectralMNO) -> int:
+    """About how many validations `find_symmetries` costs."""
+    return 1 + 2 * min(TRIED_SYMMETRIES, len(model.grid.symmetries()))
 
 
 def stacked_parameters(model: Surrogate) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The grid on which a spectral model works, and the way from its nodes to any points."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,6 +70,23 @@ class Grid(Float64Buffers):
 
     def nodes(self) -> list[Tensor]:
         return [self.table[:count, axis].cpu().clone() for axis, count in enumerate(self.counts)]
+
+    def symmetries(self) -> list[tuple[int, ...]]:
+        """The ways to mirror and swap the axes of a frame. (2, -1) swaps two and reverses one."""
+        count = len(self.axes)
+        return [
+            tuple(sign * (place + 1) for sign, place in zip(signs, order, strict=True))
+            for signs in itertools.product((1, -1), repeat=count)
+            for order in itertools.permutations(range(count))
+            if tuple(self.shape[place] for place in order) == self.shape
+        ][1:]
+
+    def turned(self, symmetry: Sequence[int]) -> Tensor:
+        """The node that each node of a frame is taken from."""
+        if tuple(symmetry) not in self.symmetries():
+            raise ValueError(f"a grid of {self.shape} has no symmetry {symmetry!r}")
+        numbers = torch.arange(self.size).view(self.shape).permute([abs(n) - 1 for n in symmetry])
+        return numbers.flip([place for place, n in enumerate(symmetry) if n < 0]).flatten()
 
     def nearest_trained(self, points: Tensor, trained: Tensor) -> Tensor:
         """For each node of a frame, the nearest that is `trained` or among the physical points."""

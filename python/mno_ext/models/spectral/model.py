@@ -34,6 +34,8 @@ class SpectralMNO(Surrogate):
             weights are 1. The branch reads all other columns.
         width, depth: the numbers of channels and of layers.
         ranks: the numbers of branch and trunk functions in a multiplier.
+        symmetries: in evaluation mode, the output is also computed on these mirror images of the
+            fields, and averaged. (2, -1) swaps the grid's two axes and reverses the new second.
     """
 
     columns: Tensor
@@ -44,6 +46,7 @@ class SpectralMNO(Surrogate):
     moments: Tensor
     centres: Tensor
     sources: Tensor
+    images: Tensor
 
     def __init__(
         self,
@@ -59,6 +62,7 @@ class SpectralMNO(Surrogate):
         width: int = 8,
         depth: int = 16,
         ranks: Sequence[int] = (2, 32),
+        symmetries: Sequence[Sequence[int]] | None = None,
         channels: int | None = None,
         clip: float | None = None,
     ) -> None:
@@ -88,6 +92,7 @@ class SpectralMNO(Surrogate):
         self.register_buffer("centres", torch.zeros(columns.shape[:2]))
 
         self.register_buffer("sources", torch.arange(grid.size))
+        self.set_symmetries(symmetries)
         fields, inner = len(columns), BRANCH_WIDTH
         self.branch = _network(len(self.scalars) + fields + self.moments.shape[1], inner, 1.0)
         self.trunk = _network(self.modes.shape[1], r, TRUNK_GAIN)
@@ -112,6 +117,12 @@ class SpectralMNO(Surrogate):
     @property
     def axes(self) -> tuple[int, ...]:
         return self.grid.axes
+
+    def set_symmetries(self, symmetries: Sequence[Sequence[int]] | None) -> None:
+        self.symmetries = tuple(map(tuple, symmetries or ())) or None
+        images = [torch.arange(self.grid.size), *map(self.grid.turned, self.symmetries or ())]
+        both = torch.stack([torch.stack(images), torch.stack(images).argsort(1)])
+        self.register_buffer("images", both.to(self.sources.device), persistent=False)
 
     def _checked_columns(self, columns: Tensor | None, weights: Tensor | None) -> Tensor:
         m, q, size = self.alpha_dim or 0, self.u_dim or 0, self.grid.size
@@ -142,7 +153,15 @@ class SpectralMNO(Surrogate):
             if not torch.compiler.is_compiling() and len(samples) > step:
                 return torch.cat([*map(frames, samples.split(step), numbers.split(step))])
             conditions = torch.cat([known[samples], self.moments[numbers]], 1)
-            return self._layers(fields[samples], conditions, multipliers)
+            if self.training:
+                return self._layers(fields[samples], conditions, multipliers)
+            images = [
+                self._layers(fields[samples][:, :, there], conditions, multipliers)[:, back]
+                for there, back in zip(
+                    *(each.unbind() for each in self.images.unbind()), strict=True
+                )
+            ]
+            return torch.stack(images).mean(0)[:, self.sources]
 
         affine = None if self.scaling is None else self.scaling.x
         return self.grid.sample(frames, rows.shape[0], x, affine)
@@ -182,8 +201,7 @@ class SpectralMNO(Surrogate):
         sizes = [self.ranks[0], 2 * self.width]
         tasks, shifts = controls.unflatten(1, (self.depth, -1)).split(sizes, 2)
         y = self.head(spectral_layers(h, tasks, multipliers, shifts, self.up, self.down))
-        y = (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
-        return y if self.training else y.index_select(1, self.sources)
+        return (y[(slice(None), *map(slice, grid.shape))] if is_padded else y).flatten(1, -2)
 
 
 def _network(inputs: int, width: int, gain: float) -> nn.Module:
