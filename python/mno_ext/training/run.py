@@ -281,7 +281,7 @@ class Run:
         for learner in new:
             if isinstance(learner, OperatorModel) and learner.clip is not None:
                 start.start_inside_clip(learner, train)
-            if isinstance(learner, SpectralMNO) and not saved:
+            if isinstance(learner, SpectralMNO):
                 learner.follow_scaling()
         for learner in learners:
             if isinstance(learner, SpectralMNO):

@@ -168,10 +168,15 @@ class SpectralMNO(Surrogate):
 
     @torch.no_grad()
     def follow_scaling(self) -> None:
-        """The scaling centres each sensor by itself, which stamps the chance mean of the training
-        samples on every field. Undo that, unless it is a pattern that dwarfs the variation."""
+        """The scaling centres each sensor by itself, and may scale it so too. That stamps the
+        chance moments of the training samples on every field, which this undoes, once. Only a mean
+        that dwarfs the variation stays out."""
         assert self.scaling is not None
         sizes = (self.scaling.alpha, self.alpha_dim), (self.scaling.u, self.u_dim)
+        scales = torch.cat([a.scale.expand(n) for a, n in sizes if a and n])[self.columns]
+        if ((gains := scales / scales.amax((1, 2), keepdim=True)) < 1).any():
+            gains = (gains / gains.square().mean((1, 2), keepdim=True).sqrt()).to(self.centres)
+            self.weights = gains if self.weights is None else self.weights * gains
         means = torch.cat([(a.shift / a.scale).expand(n) for a, n in sizes if a and n])
         means = self._gathered(means[None])[0]
         means = means - means.mean(1, keepdim=True)
