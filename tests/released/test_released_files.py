@@ -71,6 +71,7 @@ def test_a_spectral_checkpoint_of_version_3_resumes(tmp_path):
     folder = HERE / "version-3/spectral"
     path = shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     data, options = mno.load_data(folder / "data.npz"), {"width": 2, "depth": 2, "ranks": (1, 2)}
+    options["symmetries"] = ()
     model = mno.fit(data, "spectral", checkpoint=path, resume=True, progress=False, **options)
     expected = np.load(folder / "prediction.npy")[0]
     np.testing.assert_allclose(mno.predict(model, data), expected, atol=1e-2)
