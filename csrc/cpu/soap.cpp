@@ -24,7 +24,7 @@ Product product(const Turn& t, const float* in, float* out, bool back) {
           t.before};
 }
 
-double work_of(const SoapTensor& tensor) {
+double work_of(const SoapParameter& tensor) {
   double work = 4 * kWorkPerLoad * tensor.size;
   for (const Turn& turn : tensor.turns)
     work += 2 * cpu::work_of(product(turn, nullptr, nullptr, false));
@@ -69,13 +69,13 @@ void orthogonalise(const float* factor, const std::vector<Index>& order, float* 
 class Update {
  public:
   // Two turned gradients and a factor.
-  static Index scratch_size(const SoapTensor& tensor) {
+  static Index scratch_size(const SoapParameter& tensor) {
     Index longest = 0;
     for (const Turn& turn : tensor.turns) longest = greater(longest, turn.factor ? turn.to : 0);
     return 2 * buffer_size(tensor) + round_up(longest * longest, kMostLanes);
   }
 
-  Update(const SoapTensor& tensor, const SoapStep& step, Index threads, float* scratch)
+  Update(const SoapParameter& tensor, const SoapStep& step, Index threads, float* scratch)
       : tensor_(tensor),
         step_(step),
         threads_(threads),
@@ -85,7 +85,7 @@ class Update {
 
   void run() {
     for (const Turn& turn : tensor_.turns) {
-      if (tensor_.refresh && turn.factor) refresh_basis(turn);
+      if (step_.refresh && tensor_.small && turn.factor) refresh_basis(turn);
     }
     const float* gradient = tensor_.gradient;
     for (const Turn& turn : tensor_.turns) {
@@ -94,7 +94,7 @@ class Update {
       gradient = turned_;
     }
     if (step_.factor_share > 0) update_factors();
-    if (const float shrink = tensor_.shrink; shrink != 1) {
+    if (const float shrink = step_.shrink; tensor_.decays && shrink != 1) {
       each(tensor_.size, 1, [shrink, values = tensor_.values](Index i) { values[i] *= shrink; });
     }
     if (tensor_.turns.empty()) return adam<true>(gradient, tensor_.values);
@@ -108,7 +108,7 @@ class Update {
   }
 
  private:
-  static Index buffer_size(const SoapTensor& tensor) {
+  static Index buffer_size(const SoapParameter& tensor) {
     return tensor.turns.empty() ? 0 : round_up(tensor.turned_size, kMostLanes);
   }
 
@@ -223,7 +223,7 @@ class Update {
     each(size * size, 2, [=](Index i) { factor[i] += fresh * (gram[i] - factor[i]); });
   }
 
-  const SoapTensor& tensor_;
+  const SoapParameter& tensor_;
   const SoapStep& step_;
   const Index threads_;
   float *turned_, *spare_, *gram_;
@@ -231,11 +231,11 @@ class Update {
 
 }  // namespace
 
-void soap(std::vector<SoapTensor> tensors, const SoapStep& step, Context& context) {
+void soap(std::vector<SoapParameter> tensors, const SoapStep& step, Context& context) {
   std::sort(tensors.begin(), tensors.end(),
             [](const auto& a, const auto& b) { return work_of(a) > work_of(b); });
   double left = 0;
-  for (const SoapTensor& tensor : tensors) left += work_of(tensor);
+  for (const SoapParameter& tensor : tensors) left += work_of(tensor);
   // A tensor that is more than one thread's share of what is left gets all the threads.
   std::size_t large = 0;
   for (; large < tensors.size() && work_of(tensors[large]) * context.threads > left; ++large) {

@@ -1,6 +1,7 @@
 // What only the CUDA module has.
-#include "../arguments.h"
+#include "../soap_arguments.h"
 #include "launchers.h"
+#include "soap.h"
 #include "spectral.h"
 
 namespace mno {
@@ -63,12 +64,36 @@ void gated_block(const py::tuple& context, const Tensors& inputs, const Tensors&
   cuda::run(s, call);
 }
 
+// `rate` is a number or a tensor of one, and `clock` holds the number of earlier steps.
+void soap_in_rounds(const py::tuple& context, const std::vector<Stack>& stacks,
+                    const Tensors& parameters, const Tensors& gradients, const Tensors& subspaces,
+                    const py::object& rate, double beta1, double beta2, float eps,
+                    const py::object& clock, float factor_share, float damping, float decay,
+                    bool refresh) {
+  Call call(context);
+  const auto found = soap_parameters(call, stacks, parameters, gradients, subspaces);
+  const bool is_number = py::isinstance<py::float_>(rate);
+  const cuda::SoapStep step{call.pointer<int>(clock, "int32", {}, "the clock"),
+                            is_number ? nullptr : call.floats(rate, {}, "the rate"),
+                            is_number ? rate.cast<float>() : 0,
+                            eps,
+                            float(1 - beta1),
+                            float(1 - beta2),
+                            decay,
+                            factor_share,
+                            damping,
+                            refresh};
+  py::gil_scoped_release release;
+  cuda::run(found, step, call);
+}
+
 }  // namespace
 
 void bind_backend(pybind11::module_& module) {
   module.def("problem", cuda::problem);
   module.def("multiply_modes", multiply_modes);
   module.def("gated_block", gated_block);
+  module.def("soap_in_rounds", soap_in_rounds);
   module.def("block_fits", [](int width, int precision, int device) {
     return cuda::block_fits(width, precision_of(precision), device);
   });

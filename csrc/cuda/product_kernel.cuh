@@ -36,11 +36,7 @@ MNO_DEVICE void stage_operand(Tile<Math, kProductTile> tile, const float* corner
 template <class Math>
 MNO_KERNEL(kProductThreads, 2)
 void product_kernel(MNO_PARAMETERS ProductParameters parameters) {
-  int which = 0;
-  while (which + 1 < parameters.count && block_index() >= parameters.jobs[which + 1].first_block) {
-    ++which;
-  }
-  const ProductJob& job = parameters.jobs[which];
+  const ProductJob& job = own_job(parameters.jobs, parameters.count);
   const Product& p = job.product;
   unsigned rest = block_index() - job.first_block;
   const auto digit = [&](unsigned base) {

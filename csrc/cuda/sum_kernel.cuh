@@ -19,9 +19,7 @@ struct SumParameters {
 };
 
 MNO_KERNEL(kSumThreads, 4) void sum_kernel(MNO_PARAMETERS SumParameters p) {
-  int which = 0;
-  while (which + 1 < p.count && block_index() >= p.jobs[which + 1].first_block) ++which;
-  const SumJob& job = p.jobs[which];
+  const SumJob& job = own_job(p.jobs, p.count);
   const Sum& s = job.sum;
   const int entries = kSumThreads / job.ways, way = thread_index() / entries;
   const Index entry = Index{block_index() - job.first_block} * entries + thread_index() % entries;

@@ -335,6 +335,14 @@ struct Fragment {
   }
 };
 
+// Of the jobs of a launch, each with consecutive blocks, the one that this block works on.
+template <class Job>
+MNO_DEVICE const Job& own_job(const Job* jobs, int count) {
+  int i = 0;
+  MNO_UNROLL_BY(1) while (i + 1 < count && block_index() >= int(jobs[i + 1].first_block))++ i;
+  return jobs[i];
+}
+
 MNO_DEVICE float warp_sum(float value) {
   MNO_UNROLL for (int bit = 1; bit < kWarp; bit *= 2) value += shuffle_xor(value, bit);
   return value;

@@ -4,9 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import pybind11
 import torch
@@ -15,7 +18,25 @@ from filelock import FileLock
 ROOT = Path(__file__).parents[2]
 
 
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_kb: int  # that one block may use
+    blocks_per_multiprocessor: int = 32
+
+
+GPUS = {"H100": Gpu(132, 227), "A100": Gpu(108, 163), "RTX 3090 Ti": Gpu(84, 99)}
+# Room for few blocks, so that small tests give a block many tiles.
+USUAL_GPU = Gpu(3, 227, 1)
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+
+
 def _build():
+    if built := os.environ.get("MNO_EXT_EMULATED"):
+        return Path(built)
     folder = ROOT / "build" / f"emulation-{sys.implementation.cache_tag}"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     run = functools.partial(subprocess.run, check=True, env=os.environ | {"PATH": path})
@@ -43,10 +64,28 @@ class Emulated:
         self.module.__spec__.loader.exec_module(self.module)
         self.machine = ctypes.CDLL(str(path))
         self.machine.allow_tensor.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+        self.machine.take_launches.restype = ctypes.c_char_p
         self.fits, self.block_fits = self.module.fits, self.module.block_fits
+        self._choose(USUAL_GPU, True, None)
+
+    def _choose(self, gpu, runs, launches):
+        self.gpu, self.runs, self.launches = gpu, runs, launches
+        count, shared_kb, blocks = gpu
+        self.machine.choose_hardware(count, shared_kb * 1024, blocks, runs)
+
+    @contextmanager
+    def on(self, gpu=USUAL_GPU, runs=True):
+        """Emulate this GPU inside the block, and give a list that receives each Launch. Unless it
+        `runs`, the kernels write nothing, and a call of any size takes no time."""
+        previous = self.gpu, self.runs, self.launches
+        self._choose(gpu, runs, [])
+        try:
+            yield self.launches
+        finally:
+            self._choose(*previous)
 
     def allow(self, argument):
-        if isinstance(argument, list):
+        if isinstance(argument, list | tuple):
             for each in argument:
                 self.allow(each)
         elif isinstance(argument, torch.Tensor):
@@ -58,7 +97,13 @@ class Emulated:
 
         def call(context, *arguments):
             self.machine.forget_tensors()
-            function((self, *context[1:]), *map(self.allow, arguments))
+            try:
+                function((self, *context[1:]), *map(self.allow, arguments))
+            finally:
+                lines = self.machine.take_launches().decode()
+            if self.launches is not None:
+                for kernel, blocks in re.findall(r"([A-Z][a-z]+)Parameters\S* (\d+)", lines):
+                    self.launches.append(Launch(kernel.lower(), int(blocks)))
 
         return call
 
@@ -69,7 +114,7 @@ class Emulated:
         return 0
 
     def new_empty(self, count):
-        return self.allow(torch.full((count,), torch.nan))
+        return self.allow(torch.full((count,), torch.nan) if self.runs else torch.empty(count))
 
 
 emulated = functools.cache(Emulated)

@@ -44,7 +44,8 @@ struct Use {
 
 std::mt19937 random_order(0);
 std::vector<Range> tensors;
-std::string skipped, error;
+Hardware chosen;
+std::string skipped, error, launches;
 std::vector<char> stacks(std::size_t{kMaxThreads} * kStack);
 std::vector<Use> uses;
 alignas(128) char shared[256 * 1024];
@@ -148,6 +149,7 @@ inline void access(const char* address, std::size_t size, bool write) {
 
 }  // namespace
 
+const Hardware& hardware() { return chosen; }
 int thread_index() { return current; }
 int block_index() { return block; }
 char* shared_memory() { return shared; }
@@ -170,10 +172,12 @@ void check_shared_row(const void* row) {
   touch_shared(address, 16, false);
 }
 
-void launch(void (*kernel)(const void*), const void* data, std::size_t size, std::int64_t blocks,
-            int threads, int bytes) {
+void launch(const char* name, void (*kernel)(const void*), const void* data, std::size_t size,
+            std::int64_t blocks, int threads, int bytes) {
   if (blocks < 1 || threads % kWarp || threads > kMaxThreads)
     throw std::runtime_error("bad launch");
+  launches += name + (" " + std::to_string(blocks) + "\n");
+  if (!chosen.runs) return;
   entry = kernel;
   parameters = {static_cast<const char*>(data), size};
   block_memory = {shared, static_cast<std::size_t>(bytes)};
@@ -204,6 +208,14 @@ void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned access"); 
 
 // What harness.py calls.
 #pragma GCC visibility push(default)
+void choose_hardware(int multiprocessors, int shared, int blocks, int runs) {
+  chosen = {multiprocessors, shared, blocks, runs};
+}
+// A line for each launch since the last call.
+const char* take_launches() {
+  static std::string taken;
+  return (taken = std::exchange(launches, "")).c_str();
+}
 void forget_tensors() { tensors.clear(); }
 void allow_tensor(const char* begin, std::size_t size) { tensors.push_back({begin, size}); }
 // `site` is "file:line", or empty for none. A negative thread means every thread.

@@ -2,10 +2,12 @@
 // PTX manual gives for ldmatrix and mma.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <typeinfo>
 
 #include "machine.h"
 
@@ -96,16 +98,19 @@ MNO_UNCHECKED void mma(float* upper, float* lower, const T (&a)[4], T b0, T b1, 
   }
 }
 
-// An H100's shared memory, but few multiprocessors, so that small tests give a block many tiles.
 struct Gpu {
-  int multiprocessors = 3, shared_per_block = 227 * 1024;
+  int multiprocessors = emulation::hardware().multiprocessors;
+  int shared_per_block = emulation::hardware().shared_per_block;
 
   explicit Gpu(int) {}
   template <class Kernel>
   void prepare(Kernel) const {}
+  // A multiprocessor has 1 KB more than a block may use, and each block costs it that much more.
+  // The registers hold 256 threads of any kernel.
   template <class Kernel>
-  int blocks_per_multiprocessor(Kernel, int, int shared) const {
-    return shared <= shared_per_block;
+  int blocks_per_multiprocessor(Kernel, int threads, int shared) const {
+    return std::min({(shared_per_block + 1024) / (shared + 1024), std::max(256 / threads, 1),
+                     emulation::hardware().blocks_per_multiprocessor});
   }
 
   template <class Parameters>
@@ -120,7 +125,8 @@ struct Gpu {
     const auto entry = [](const void* data) {
       static_cast<const Call*>(data)->kernel(static_cast<const Call*>(data)->parameters);
     };
-    emulation::launch(entry, &call, sizeof call, blocks, threads, shared);
+    emulation::launch(typeid(Parameters).name(), entry, &call, sizeof call, blocks, threads,
+                      shared);
   }
 };
 

@@ -5,6 +5,7 @@ import torch
 
 import mno_ext as mno
 from emulation.harness import ROOT, Emulated, emulated
+from mno_ext.training.soap import Soap
 from oracle import assert_matches, lively, sample
 from spectral_layer_cases import arguments
 from spectral_layer_cases import assert_matches as assert_layers_match
@@ -21,6 +22,11 @@ BARRIERS = [
 
 def exercise(machine):
     """Calls that between them depend on every barrier."""
+    weight = torch.zeros(3, 40, requires_grad=True)
+    optimiser = Soap([weight], bases_every=1)
+    for _ in range(2):
+        weight.grad = torch.randn(3, 40)
+        optimiser.step(0.1)
     assert_layers_match(arguments((70,), layers=1), machine.tolerance)
     for options, tasks, x, points, x_gradient in [
         ({"depth": 1}, 17, (), 3, False),
@@ -47,7 +53,7 @@ def test_the_calls_pass_with_every_barrier(machine):
 @pytest.mark.parametrize("site", BARRIERS)
 def test_removing_any_barrier_fails(machine, skip_barrier, site):
     skip_barrier(site)
-    with pytest.raises(RuntimeError, match="race on shared memory"):
+    with pytest.raises(RuntimeError, match="race on shared memory|out of bounds"):
         exercise(machine)
 
 

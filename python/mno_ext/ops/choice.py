@@ -1,7 +1,7 @@
 """Which back end runs a call, and at what precision."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -15,6 +15,7 @@ PRECISIONS = ("float32", "tf32", "bf16")
 class _State(threading.local):  # torch.compile(fullgraph=True) cannot read a ContextVar
     def __init__(self) -> None:
         self.backend = "auto"
+        self.listener: Callable[[str, str], None] | None = None
 
 
 _state = _State()
@@ -42,6 +43,29 @@ def backend(name: str) -> Iterator[None]:
 
 def chosen_backend() -> str:
     return _state.backend
+
+
+@contextmanager
+def listening(say: Callable[[str], None]) -> Iterator[dict[str, str]]:
+    """Inside the block, `say` hears once of each stage that this thread runs in plain torch
+    without having asked for it. The result maps those stages to the reasons."""
+    reasons: dict[str, str] = {}
+
+    def listener(stage: str, why: str) -> None:
+        if stage not in reasons:
+            reasons[stage] = why
+            say(f"Plain torch runs {stage}: {why}.")
+
+    previous, _state.listener = _state.listener, listener
+    try:
+        yield reasons
+    finally:
+        _state.listener = previous
+
+
+def note_plain_torch(stage: str, why: str) -> None:
+    if _state.listener is not None:
+        _state.listener(stage, why)
 
 
 def transform_active(gradient: Tensor | None = None) -> bool:

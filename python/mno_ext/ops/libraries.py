@@ -55,6 +55,17 @@ def library(device: torch.device) -> ModuleType:
     return found
 
 
+def launch(name: str, like: torch.Tensor, precision: int, *arguments: object) -> None:
+    """Call a function of the library of `like`, on torch's current stream and threads."""
+    function, threads = getattr(library(like.device), name), torch.get_num_threads()
+    if like.is_cpu:
+        function((like, 0, precision, threads), *arguments)
+        return
+    with torch.cuda.device(like.device):
+        stream = torch.cuda.current_stream(like.device).cuda_stream
+        function((like, stream, precision, threads), *arguments)
+
+
 def describe() -> dict[str, str]:
     """The back ends, instruction set and threads in use."""
     facts = {

@@ -2,13 +2,14 @@
 
 A fused training step takes a few milliseconds, so the optimiser's own time matters. This one
 keeps the momentum and the factors rotated, and updates the factors only every few steps. In
-float32 on a CPU a step is one call of csrc/cpu/soap.cpp, which also finds the new bases of small
-tensors; elsewhere tensors of equal shape are batched.
+float32 a step is one call of csrc/cpu/soap.cpp, which also finds the new bases of small tensors, or
+of csrc/cuda/soap.cu, which finds them all. In plain torch, tensors of equal shape are batched.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ MAX_ROTATED_AXIS = 512
 MAX_NATIVE_BASIS = 64
 # Relative to a factor's mean eigenvalue; keeps the whitening from blowing up rounding errors.
 DAMPING = 1e-4
+# Relative to the largest in its column, a smaller entry is zero to a factorisation. The square of
+# any other is a normal float32.
+NEGLIGIBLE = 1e-18
 
 
 def _around(stack: Tensor, axis: int) -> Tensor:
@@ -43,6 +47,16 @@ def _gram(stack: Tensor, axis: int) -> Tensor:
     return matmul(rows, rows.mT)
 
 
+def _orthogonalised(columns: Tensor) -> Tensor:
+    """The Q of QR factorisations, which a column's scale does not change.
+
+    Units that never fire leave subnormal numbers in a factor. Those slow a CPU down, and some of
+    cuSOLVER's factorisations return NaN on them.
+    """
+    scales = columns.abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor().exp2()
+    return torch.linalg.qr((columns / scales).hardshrink(NEGLIGIBLE)).Q
+
+
 class _Stack:
     """The state of G parameters of one shape, as tensors (G, ...).
 
@@ -60,7 +74,7 @@ class _Stack:
         self.small = all(shape[axis - 1] <= MAX_NATIVE_BASIS for axis in self.factors)
 
     def operands(self) -> tuple[Any, ...]:
-        """A `Stack` of csrc/cpu/bindings.cpp. The state only ever changes in place."""
+        """A `Stack` of csrc/soap_arguments.h. The state only ever changes in place."""
         axes = range(1, self.mean.ndim)
         factors, bases = (list(map(part.get, axes)) for part in (self.factors, self.bases))
         return self.mean, self.square, factors, bases, self.small
@@ -99,7 +113,7 @@ class _Stack:
         """One step of orthogonal iteration, carrying Adam's moments over to the new bases."""
         for axis, factor in self.factors.items():
             order = factor.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
-            turn = torch.linalg.qr(factor.gather(2, order[:, None].expand_as(factor))).Q
+            turn = _orthogonalised(factor.gather(2, order[:, None].expand_as(factor)))
             self.bases[axis].copy_(matmul(self.bases[axis], turn))
             factor.copy_(matmul(turn.mT, matmul(factor, turn)))
             self.mean.copy_(_multiply(self.mean, turn, axis))
@@ -130,6 +144,7 @@ class Soap:
         self.betas, self.weight_decay, self.eps = betas, weight_decay, eps
         self.factors_every, self.bases_every = factors_every, bases_every
         self.steps = 0
+        self._clock: Tensor | None = None  # a GPU's own count of the steps
 
         subspaces = subspaces or {}
         by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
@@ -155,8 +170,7 @@ class Soap:
         self._groups = len(by_shape)
         self._operands = [stack.operands() for stack in self.stacks]
         self.has_kernel = all(
-            p.is_cpu and p.dtype == torch.float32 and p.is_contiguous() and p.numel()
-            for p in self.parameters
+            p.dtype == torch.float32 and p.is_contiguous() and p.numel() for p in self.parameters
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,7 +185,7 @@ class Soap:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up the state of an optimiser that has made at least one step."""
-        self.steps = state["steps"]
+        self.steps, self._clock = state["steps"], None
         for index, stack in enumerate(self.stacks):
             saved = state[str(index)]
             stack.mean.copy_(saved["mean"])
@@ -181,36 +195,59 @@ class Soap:
                 stack.bases[axis].copy_(saved[f"basis{axis}"])
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        """Apply the parameters' gradients, and clear them."""
+    def step(self, rate: float | Tensor) -> None:
+        """Apply the parameters' gradients, and clear them.
+
+        A GPU's kernels count the steps themselves, and read a `rate` that is a tensor when they
+        run. A CUDA graph of whole periods of the factors and bases can therefore be replayed.
+        """
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        fused = self.has_kernel and self.steps and choice.chosen_backend() != "reference"
+        library = self._library()
+        on_cpu = hasattr(library, "soap")
         refresh = self.steps > 0 and self.steps % self.bases_every == 0
         for stack in self.stacks if refresh else ():
-            if not (fused and stack.small):
+            if library is None or (on_cpu and not stack.small):
                 stack.refresh_bases()
         due = self.steps % self.factors_every == 0
         decay = self.betas[1] ** self.factors_every if due else 1.0
-        shrink = 1 - self.factors_every * rate * self.weight_decay if due else 1.0
+        weight_decay = self.factors_every * self.weight_decay if due else 0.0
         self.steps += 1
-        if fused:
-            self._kernel_step(gradients, rate, decay, shrink, refresh)
+        if library is not None and not on_cpu:
+            if self._clock is None:
+                self._clock = self.parameters[0].new_full((), self.steps - 1, dtype=torch.int32)
+            rate = rate if isinstance(rate, Tensor) else float(rate)
+            changing = self._clock, 1 - decay, DAMPING, weight_decay, refresh
+            self._kernel_step("soap_in_rounds", gradients, rate, *self.betas, self.eps, *changing)
+            return
+        rate, self._clock = float(rate), None
+        shrink = 1 - rate * weight_decay
+        if on_cpu:
+            scalars = self.steps, 1 - decay, DAMPING, shrink, refresh
+            self._kernel_step("soap", gradients, rate, *self.betas, self.eps, *scalars)
         else:
             self._torch_step(gradients, rate, decay, shrink)
 
-    def _kernel_step(
-        self, gradients: list[Tensor], rate: float, decay: float, shrink: float, refresh: bool
-    ) -> None:
-        like = self.parameters[0]
-        libraries.library(like.device).soap(
-            (like, 0, 0, torch.get_num_threads()),
-            self._operands,
-            self.parameters,
+    def _library(self) -> ModuleType | None:
+        """The kernels that take this step. The first step needs torch's eigenvectors."""
+        if not self.steps or choice.chosen_backend() == "reference":
+            return None
+        try:
+            if self.has_kernel:
+                return libraries.library(self.parameters[0].device)
+            why = "the kernels need contiguous float32 parameters"
+        except libraries.Unavailable as error:
+            why = str(error)
+        choice.note_plain_torch("the optimiser", why)
+        return None
+
+    def _kernel_step(self, name: str, gradients: list[Tensor], *scalars: object) -> None:
+        libraries.launch(
+            *(name, self.parameters[0], 0, self._operands, self.parameters),
             [gradient.contiguous() for gradient in gradients],
             [self.subspaces.get(index) for index in range(len(gradients))],
-            *(rate, *self.betas, self.eps, self.steps, 1 - decay, DAMPING, shrink, refresh),
+            *scalars,
         )
         torch.autograd.graph.increment_version(self.parameters)
 
