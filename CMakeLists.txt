@@ -16,19 +16,26 @@ add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# The bindings and the stages, which every back end shares.
-function(mno_module name)
-  set(shared bindings.cpp network.cpp sample_stage.cpp)
-  list(TRANSFORM shared PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc/)
-  pybind11_add_module(${name} ${shared} ${ARGN})
-  target_compile_definitions(${name} PRIVATE MNO_MODULE=${name})
+# A module: the stages and bindings that every back end shares, the bindings in csrc/<folder>, and
+# the sources that follow.
+function(mno_module name folder)
+  set(csrc ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc)
+  pybind11_add_module(${name} ${csrc}/network.cpp ${csrc}/sample_stage.cpp ${ARGN})
+  # pybind11 is slow to compile, so it is compiled once, and lightly: the bindings spend their time
+  # inside Python.
+  add_library(${name}_bindings OBJECT ${csrc}/bindings.cpp ${csrc}/${folder}/bindings.cpp)
+  set_target_properties(${name}_bindings PROPERTIES UNITY_BUILD ON)
+  target_compile_options(${name}_bindings PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_compile_definitions(${name}_bindings PRIVATE MNO_MODULE=${name})
+  target_link_libraries(${name}_bindings PRIVATE pybind11::module)
+  target_link_libraries(${name} PRIVATE ${name}_bindings)
 endfunction()
 
 # The CUDA back end. Its largest kernels are compiled once for each precision, so that they build
 # in parallel. `platform` is the folder of the platform.cuh to compile them against.
 function(mno_cuda_module name platform)
   set(cuda ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc/cuda)
-  mno_module(${name} ${cuda}/bindings.cpp ${cuda}/backend.cu ${cuda}/spectral.cu ${ARGN})
+  mno_module(${name} cuda ${cuda}/backend.cu ${cuda}/spectral.cu ${ARGN})
   target_include_directories(${name} PRIVATE ${platform})
   foreach(math Fma Tf32 Bf16)
     add_library(${math} OBJECT ${cuda}/launchers.cu)
@@ -43,25 +50,7 @@ if(MNO_EXT_EMULATION)
   return()
 endif()
 
-function(mno_instruction_set name)
-  add_library(${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/spectral_kernel.cpp)
-  target_compile_definitions(${name} PRIVATE MNO_ISA=${name})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
-  target_link_libraries(_cpu PRIVATE ${name})
-endfunction()
-
-set(cpu backend.cpp bindings.cpp fourier_plan.cpp runtime.cpp soap.cpp spectral.cpp)
-list(TRANSFORM cpu PREPEND csrc/cpu/)
-mno_module(_cpu ${cpu})
-# A square root that may set errno is never vectorised.
-set_source_files_properties(csrc/cpu/soap.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
-mno_instruction_set(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  mno_instruction_set(avx2 -mavx2 -mfma)
-  mno_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
-endif()
-install(TARGETS _cpu LIBRARY DESTINATION mno_ext)
-
+# CUDA comes first, so that the longest jobs start first.
 if(MNO_EXT_CUDA)
   include(CheckLanguage)
   # NVIDIA's installer puts nvcc here, and leaves PATH alone.
@@ -71,9 +60,20 @@ if(MNO_EXT_CUDA)
     execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_banner)
   endif()
   if("${nvcc_banner}" MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
-    # Code for sm_80 also runs on sm_86 and sm_89, and newer GPUs compile the PTX of sm_90.
+    # Making PTX takes most of the time, so that of sm_80 serves every target. It is also kept in
+    # the module, where the driver compiles it for any GPU that was not a target.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+      include(csrc/cuda_targets.cmake)
+      mno_cuda_targets(targets ${CMAKE_CUDA_COMPILER})
+      if(MNO_EXT_STRICT)
+        set(targets sm_80 sm_90)
+      endif()
+      message(STATUS "Building the CUDA kernels for ${targets}, with PTX for other GPUs")
+      list(TRANSFORM targets PREPEND -gencode=arch=compute_80,code=)
+      set(CMAKE_CUDA_ARCHITECTURES OFF)
+      foreach(flag ${targets} -gencode=arch=compute_80,code=compute_80)
+        add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:${flag}>)
+      endforeach()
     endif()
     enable_language(CUDA)
     set(CMAKE_CUDA_STANDARD 17)
@@ -90,3 +90,22 @@ if(MNO_EXT_CUDA)
     message(STATUS "No working CUDA toolkit 12 or newer; building the CPU kernels alone")
   endif()
 endif()
+
+function(mno_instruction_set name)
+  add_library(${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/spectral_kernel.cpp)
+  target_compile_definitions(${name} PRIVATE MNO_ISA=${name})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_cpu PRIVATE ${name})
+endfunction()
+
+set(cpu backend.cpp fourier_plan.cpp runtime.cpp soap.cpp spectral.cpp)
+list(TRANSFORM cpu PREPEND csrc/cpu/)
+mno_module(_cpu cpu ${cpu})
+# A square root that may set errno is never vectorised.
+set_source_files_properties(csrc/cpu/soap.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+mno_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  mno_instruction_set(avx2 -mavx2 -mfma)
+  mno_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
+endif()
+install(TARGETS _cpu LIBRARY DESTINATION mno_ext)

@@ -1,0 +1,21 @@
+# Sets `result` to the GPUs to make machine code for, such as sm_86;sm_90: those in this machine
+# that the kernels run on and that `nvcc` knows, or else sm_80, whose code also suits sm_86 and sm_89.
+function(mno_cuda_targets result nvcc)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE present ERROR_QUIET)
+  execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" present "${present}")
+  string(REGEX MATCHALL "sm_[0-9]+" known "${known}")
+  set(targets)
+  foreach(capability IN LISTS present)
+    string(REPLACE "." "" target sm_${capability})
+    if(capability VERSION_GREATER_EQUAL 8.0 AND target IN_LIST known)
+      list(APPEND targets ${target})
+    endif()
+  endforeach()
+  if(NOT targets)
+    set(targets sm_80)
+  endif()
+  list(REMOVE_DUPLICATES targets)
+  set(${result} ${targets} PARENT_SCOPE)
+endfunction()
