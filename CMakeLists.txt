@@ -35,7 +35,7 @@ endfunction()
 # in parallel. `platform` is the folder of the platform.cuh to compile them against.
 function(mno_cuda_module name platform)
   set(cuda ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/csrc/cuda)
-  mno_module(${name} cuda ${cuda}/backend.cu ${cuda}/spectral.cu ${ARGN})
+  mno_module(${name} cuda ${cuda}/backend.cu ${cuda}/soap.cu ${cuda}/spectral.cu ${ARGN})
   target_include_directories(${name} PRIVATE ${platform})
   foreach(math Fma Tf32 Bf16)
     add_library(${math} OBJECT ${cuda}/launchers.cu)
