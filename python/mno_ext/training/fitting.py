@@ -132,6 +132,9 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         join_processes(given.distributed, device) as processes,
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.enable_grad(),
+        # 8 or 11 bits would limit the error that can be reached, and spoil the optimiser's bases.
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
     ):
         path = None if given.checkpoint is None else Path(given.checkpoint)
         checkpoints = Checkpoints(path, given.resume, processes)
