@@ -30,6 +30,21 @@ class BatchShape:
     points: int
 
 
+class WholeFrames(Samples):
+    """A batch whose points are the nodes of some frames of a model's grid, in order."""
+
+    numbers: Tensor  # (1 or samples, frames of each)
+
+
+def _sent(indices: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU may wait for its earlier work, unless it starts from pinned memory."""
+    return (
+        indices.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else indices.to(device)
+    )
+
+
 def keeps_shared_points(data: Dataset) -> bool:
     """Whether batches share their points. A mask that hides most of a sample's rules it out."""
     if data.mask is None or not data.shared_points:
@@ -63,18 +78,20 @@ class _Frames:
     def __init__(self, x: Tensor, y: Tensor, mask: Tensor | None, count: int) -> None:
         self.x, self.y, self.mask, self.count = x, y, mask, count
 
-    def take(self, samples: Tensor, offset: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    def choose(self, samples: Tensor, offset: int) -> Tensor | None:
+        """The frames (A, I, count) of samples that are numbered on the CPU, or None for all."""
         if self.count == len(self.x):
-            mask = None if self.mask is None else self.mask[samples].flatten(2)
-            return self.x.flatten(0, 1), self.y[samples].flatten(2, 3), mask
+            return None
         # A sweep has no offset, and must not repeat the same few frames in each of its batches.
-        turns = torch.arange(samples.numel(), device=samples.device).view_as(samples)
-        turns = (turns if offset else samples)[..., None] * self.count
-        turns = turns + torch.arange(self.count, device=samples.device)
+        turns = torch.arange(samples.numel()).view_as(samples) if offset else samples
+        turns = turns[..., None] * self.count + torch.arange(self.count)
         shares = (turns * self.STRIDE + offset % (1 << 20) / (1 << 20)) % 1
-        at = samples[..., None], (shares * len(self.x)).long() % len(self.x)
-        mask = None if self.mask is None else self.mask[at].flatten(2)
-        return self.x[at[1]].flatten(2, 3), self.y[at].flatten(2, 3), mask
+        return _sent((shares * len(self.x)).long() % len(self.x), self.x.device)
+
+    def take(self, samples: Tensor, frames: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        at = samples if frames is None else (samples[..., None], frames)
+        x = self.x.flatten(0, 1) if frames is None else self.x[frames].flatten(2, 3)
+        return x, self.y[at].flatten(2, 3), None if self.mask is None else self.mask[at].flatten(2)
 
 
 class _OwnPoints:
@@ -106,8 +123,11 @@ class Batches:
         dtype: torch.dtype,
         targets: Targets = lambda chunk: chunk.y,
         frames: Tensor | None = None,
+        frame_numbers: Tensor | None = None,
     ) -> None:
-        """`frames` (K, S) groups the numbers of shared points, for batches of whole groups."""
+        """`frames` (K, S) groups the numbers of shared points, for batches of whole groups. With
+        their `frame_numbers` (K,) in a model's grid, the batches are `WholeFrames`."""
+        self.frame_numbers = frame_numbers
         self.data, self.standardize, self.device, self.dtype = data, standardize, device, dtype
         self.targets, self.rng = targets, np.random.default_rng(seed)
         tasks, order = data.task_ids()[samples].sort(stable=True)
@@ -152,12 +172,11 @@ class Batches:
         places = self.task_edges[tasks] * (1 - within) + self.task_edges[tasks + 1] * within
         samples = self.sample_edges.searchsorted(places, side="right") - 1
         samples = samples.clip(self.task_starts[tasks], self.task_starts[tasks + 1] - 1)  # rounding
-        on_device = torch.from_numpy(samples).to(self.device, non_blocking=True)
-        return self._take(on_device, offset=int(self.rng.integers(1 << 40)))
+        return self._take(torch.from_numpy(samples), offset=int(self.rng.integers(1 << 40)))
 
     def sweep(self) -> Iterator[Samples]:
         """Every sample once, always at the same points, in batches that lead with (B, 1)."""
-        samples = torch.arange(len(self), device=self.device)[:, None]
+        samples = torch.arange(len(self))[:, None]
         for piece in samples.split(self.shape.tasks * self.shape.inputs):
             yield self._take(piece, offset=0)
 
@@ -167,11 +186,19 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rng.bit_generator.state = state["generator"]
 
-    def _take(self, samples: Tensor, offset: int) -> Samples:
+    def _take(self, on_host: Tensor, offset: int) -> Samples:
+        samples = _sent(on_host, self.device)
         tasks = samples if self.u is None else samples[:, :1]  # one input must span the batch
         alpha = None if self.alpha is None else self.alpha[tasks]
         u = None if self.u is None else self.u[samples]
-        return Samples(alpha, u, *self.points.take(samples, offset))
+        if not isinstance(self.points, _Frames):
+            return Samples(alpha, u, *self.points.take(samples, offset))
+        frames, numbers = self.points.choose(on_host, offset), self.frame_numbers
+        if numbers is None:
+            return Samples(alpha, u, *self.points.take(samples, frames))
+        batch = WholeFrames(alpha, u, *self.points.take(samples, frames))
+        batch.numbers = numbers[None] if frames is None else numbers[frames.flatten(0, 1)]
+        return batch
 
     def _stage(self, name: str, pieces: Iterator[Tensor], rows: int) -> Tensor:
         """Standardize piece by piece into one tensor, so that there is never a second copy."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from mno_ext.data import Samples
 from mno_ext.models import Affine, Surrogate
@@ -98,7 +99,8 @@ class EvenLoss:
         y, like = model.scaling.y, model._like()
         kinds = model.scaling.output_kinds()
         self.model, self.is_relative = model, like.new_tensor([k == "amplitude" for k in kinds]) > 0
-        self.zero, self.least = (-y.shift / y.scale).to(like), (LEAST_SIZE / y.scale).to(like)
+        self.zero, self.least = (-y.shift / y.scale).to(like), (LEAST_SIZE / y.scale).to(like) ** 2
+        self.has_relative = "amplitude" in kinds
         self.training_unit = 1.0
 
     def calibrate(self, train: Iterable[Samples], validation: Iterable[Samples]) -> None:
@@ -110,23 +112,33 @@ class EvenLoss:
     def on_validation(self, batches: Iterable[Samples]) -> float:
         return _mean(lambda batch: self._squares(*self._sums(batch)).mean(), batches)
 
-    def _sums(self, batch: Samples) -> tuple[Tensor, Tensor, Tensor]:
-        """Over each sample's points: the squared errors, the squared sizes, and their number."""
+    def _sums(self, batch: Samples) -> tuple[Tensor, Tensor, Tensor | int]:
+        """Over each sample's points: the squared errors, the squared sizes, and their number.
+
+        Here and below, each call of torch is a launch on a GPU, so they are kept few.
+        """
         alpha, u, x, y, mask = batch
         assert y is not None
-        errors = self.model(alpha, u, x, mask=mask, standardized=True) - y  # both 0 where masked
-        errors, y = (each if self.model.channels else each[..., None] for each in (errors, y))
-        counted = torch.ones_like(y[..., :1]) if mask is None else mask[..., None]
-        sizes = ((y - self.zero).square() * counted).sum(-2)
-        return errors.square().sum(-2), sizes, counted.sum(-2)
+        found = self.model(alpha, u, x, mask=mask, standardized=True)  # it and y are 0 where masked
+        found, y = (each if self.model.channels else each[..., None] for each in (found, y))
+        errors = mse_loss(found, y, reduction="none").sum(-2)
+        sizes = mse_loss(y, self.zero.expand_as(y), reduction="none")
+        if mask is None:
+            return errors, sizes.sum(-2), y.shape[-2]
+        return errors, (sizes * mask[..., None]).sum(-2), mask.sum(-1, True, dtype=y.dtype)
 
-    def _squares(self, errors: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
-        sizes = (sizes + self.least**2 * counts).where(self.is_relative, counts)
-        return (errors / sizes.where(counts > 0, 1)).mean(-1)
+    def _squares(self, errors: Tensor, sizes: Tensor, counts: Tensor | int) -> Tensor:
+        """For each sample and channel."""
+        counts = counts if isinstance(counts, int) else counts.clamp(min=1)
+        if not self.has_relative:
+            return errors / counts
+        return errors / (sizes + self.least * counts).where(self.is_relative, counts)
 
-    def _mean_square(self, errors: Tensor, sizes: Tensor, counts: Tensor) -> Tensor:
+    def _mean_square(self, errors: Tensor, sizes: Tensor, counts: Tensor | int) -> Tensor:
         squares = self._squares(errors, sizes, counts)
-        return (squares * counts[..., 0]).sum() / counts.sum().clamp(min=1)
+        if isinstance(counts, int):
+            return squares.mean()
+        return (squares.mean(-1, True) * counts).sum() / counts.sum().clamp(min=1)
 
 
 class FieldLoss(EvenLoss):
@@ -138,13 +150,13 @@ class FieldLoss(EvenLoss):
         assert model.scaling is not None
         is_linear = self.zero.new_tensor([k != "log" for k in model.scaling.output_kinds()]) > 0
         self.zero = self.zero.clamp(-FAR_ZERO, FAR_ZERO).where(is_linear, FAR_ZERO)
+        self.typical = 1 + self.zero.square()
 
     def terms(self, batch: Samples) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and the one for the record."""
         errors, sizes, counts = self._sums(batch)
-        typical = (1 + self.zero.square()) * counts
-        weights = typical / (sizes + LEAST_SHARE * typical).clamp(min=1e-30)
-        squares = (errors * weights).mean(-1) / counts[..., 0].clamp(min=1)
+        least = LEAST_SHARE * (counts if isinstance(counts, int) else counts.clamp(min=1))
+        squares = (errors / (sizes / self.typical + least)).mean(-1)
         with torch.no_grad():
             recorded = self._mean_square(errors, sizes, counts)
         return (squares + 1e-14).sqrt().mean(), recorded

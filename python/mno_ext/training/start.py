@@ -47,6 +47,10 @@ def _batches(
         return _standardize(units if name == "y" else getattr(scaling, name), values)
 
     like, spectral = model._like(), spectral_part(model)
+    frames, numbers = None if spectral is None else frames_of(data, spectral.grid.others), None
+    if spectral is model and frames is not None and frames.shape[1] == spectral.grid.size:
+        x = standardize("x", data.x[frames.flatten()]).to(like.dtype)
+        numbers = spectral.grid.whole_frames(x[None], scaling.x)
     return Batches(
         data,
         samples,
@@ -56,7 +60,8 @@ def _batches(
         device=like.device,
         dtype=like.dtype,
         targets=targets,
-        frames=None if spectral is None else frames_of(data, spectral.grid.others),
+        frames=frames,
+        frame_numbers=None if numbers is None else numbers[0],
     )
 
 

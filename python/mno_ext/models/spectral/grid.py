@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class Grid(Float64Buffers):
     table: Tensor  # (most nodes, d), physical; a shorter axis repeats its last node
     first_frame: Tensor  # (nodes of a frame, d)
     corners: Tensor  # (frames, d): the first node of each
+    _given: Tensor | None = None
 
     def __init__(
         self, nodes: Sequence[Any], axes: Sequence[int], periodic: dict[int, float] | None
@@ -99,23 +101,31 @@ class Grid(Float64Buffers):
         trained[KDTree(nodes).query(points)[1]] = True
         return trained.nonzero()[KDTree(nodes[trained]).query(nodes)[1], 0]
 
+    @contextmanager
+    def given(self, numbers: Tensor) -> Iterator[None]:
+        """Inside the block, `sample` takes its points to be the `whole_frames` with these numbers.
+        To find that out, it would have to wait for a GPU."""
+        self._given = numbers
+        try:
+            yield
+        finally:
+            self._given = None
+
     def sample(self, frames: Frames, samples: int, x: Tensor, affine: Affine | None) -> Tensor:
         """(B, J, C) at standardized points (1 or B, J, d).
 
         Where the points can be read, only the frames that they need are computed.
         """
-
-        def standardized(points: Tensor) -> Tensor:
-            return (points if affine is None else affine.standardize(points)).to(x.dtype)
-
-        is_plain = _is_plain(x) and bool(samples and x.numel())
-        if is_plain and (whole := self._whole_frames(x, standardized)) is not None:
+        is_plain, whole = _is_plain(x) and bool(samples and x.numel()), self._given
+        if whole is None and is_plain:
+            whole = self.whole_frames(x, affine)
+        if whole is not None:
             owners = torch.arange(samples, device=x.device).repeat_interleave(whole.shape[1])
             return frames(owners, whole.expand(samples, -1).flatten()).reshape(
                 samples, x.shape[1], -1
             )
 
-        table = standardized(self.table)
+        table = _standardized(self.table, affine, x)
         nearest: dict[int, Tensor] = {}  # for the axes along which no point lies between nodes
         for axis, count in enumerate(self.counts if is_plain else ()):
             index = _at_nodes(table[:count, axis], x[..., axis], axis in self.periods)
@@ -163,17 +173,21 @@ class Grid(Float64Buffers):
         step = max(1, GATHERED_VALUES // max(1, samples * width * values.shape[1]))
         return torch.cat([piece(slice(at, at + step)) for at in range(0, x.shape[1] or 1, step)], 1)
 
-    def _whole_frames(self, x: Tensor, standardized: Callable[[Tensor], Tensor]) -> Tensor | None:
+    def whole_frames(self, x: Tensor, affine: Affine | None) -> Tensor | None:
         """The numbers (1 or B, K) of the frames, if x holds the nodes of K of them in order."""
         if x.shape[1] % self.size or x.numel() // self.size * self.frames > GATHERED_VALUES:
             return None
-        x, nodes = x.unflatten(1, (-1, self.size)), standardized(self.first_frame)
+        x, nodes = x.unflatten(1, (-1, self.size)), _standardized(self.first_frame, affine, x)
         numbers = x.new_zeros(x.shape[:2], dtype=torch.long)
         if self.frames > 1:
-            corners = standardized(self.corners)
+            corners = _standardized(self.corners, affine, x)
             numbers = (x[:, :, :1] - corners).abs().sum(3).argmin(2)
             nodes = nodes + (corners - corners[0])[numbers, None]
         return numbers if (x - nodes).abs().max() <= AT_NODE else None
+
+
+def _standardized(points: Tensor, affine: Affine | None, like: Tensor) -> Tensor:
+    return (points if affine is None else affine.standardize(points)).to(like.dtype)
 
 
 def _padded(count: int) -> int:
