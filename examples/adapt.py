@@ -1,5 +1,6 @@
 """Adapt a saved model to a few tasks beyond its range: python examples/adapt.py"""
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -22,20 +23,24 @@ def pendulums(alpha: Tensor, inputs: int) -> mno.Dataset:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     new = torch.tensor([[9.0], [10.0]])
     few, test = pendulums(new, 10), pendulums(new, 100)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.safetensors"
         many = pendulums(2 + 4 * torch.rand(60, 1), 16)
-        mno.save(mno.fit(many, steps=500, progress=False, **SMALL), path)
+        options = {"device": device, "progress": False}
+        mno.save(mno.fit(many, steps=500, **options, **SMALL), path)
         models = {
             "As saved": mno.load(path),
-            "From scratch": mno.fit(few, steps=200, progress=False, **SMALL),
-            "Adapted": mno.fit(few, mno.load(path), steps=200, progress=False),
+            "From scratch": mno.fit(few, steps=200, **options, **SMALL),
+            "Adapted": mno.fit(few, mno.load(path), steps=200, **options),
         }
     for name, model in models.items():
-        error = (model(test.alpha[:, None], test.u, test.x) - test.y).norm() / test.y.norm()
+        error = (model.cpu()(test.alpha[:, None], test.u, test.x) - test.y).norm() / test.y.norm()
         print(f"{name}: {error:.1%} error on new inputs of the new tasks")
 
 

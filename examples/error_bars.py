@@ -1,5 +1,7 @@
 """Calibrate 90% bands, and count what they cover on new tasks: python examples/error_bars.py"""
 
+import argparse
+
 import torch
 
 import mno_ext as mno
@@ -13,9 +15,12 @@ def oscillators(tasks: int) -> mno.Dataset:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
-    small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
-    model = mno.fit(oscillators(140), steps=300, coverage=0.9, progress=False, **small)
+    small = {"ranks": (6, 4, 16), "width": 32, "depth": 2, "progress": False}
+    model = mno.fit(oscillators(140), steps=300, coverage=0.9, device=device, **small)
 
     test = oscillators(200)
     band = mno.predict_band(model, test)  # calibrated on tasks that were kept out of training

@@ -3,6 +3,8 @@
 The family is y_t = a0 y_xx - a1 y on [0, 1], from two sine modes whose amplitudes are u.
 """
 
+import argparse
+
 import torch
 from torch import Tensor
 
@@ -20,10 +22,14 @@ def solve(alpha: Tensor, u: Tensor, points: Tensor) -> Tensor:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     alpha, u, x = LOW + (HIGH - LOW) * torch.rand(100, 2), torch.rand(100, 8, 2), torch.rand(256, 2)
     data = mno.Dataset(alpha=alpha, u=u, x=x, y=solve(alpha, u, x))
-    model = mno.fit(data, steps=400, ranks=(6, 4, 16), width=32, depth=2, progress=False)
+    small = {"ranks": (6, 4, 16), "width": 32, "depth": 2}
+    model = mno.fit(data, steps=400, device=device, progress=False, **small)
 
     truth, u, sensors = torch.tensor([0.05, 0.7]), torch.rand(3, 2), torch.rand(4, 2)
     observed = solve(truth[None], u[None], sensors)[0] + 0.01 * torch.randn(3, 4)

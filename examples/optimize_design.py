@@ -3,6 +3,8 @@
 A cooling fin has a length and a thickness. Find the lightest one whose base stays below 350 K.
 """
 
+import argparse
+
 import torch
 from scipy.optimize import minimize
 
@@ -20,10 +22,12 @@ def solver(design: torch.Tensor) -> torch.Tensor:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     runs = LOW + (HIGH - LOW) * torch.quasirandom.SobolEngine(2, True, seed=0).draw(32)
-    model = mno.fit(
-        mno.Dataset(alpha=runs, x=X, y=solver(runs)), "kernel", seconds=2, progress=False
-    )
+    data = mno.Dataset(alpha=runs, x=X, y=solver(runs))
+    model = mno.fit(data, "kernel", seconds=2, device=device, progress=False)
 
     def design(unit: torch.Tensor) -> torch.Tensor:
         """The search runs in the unit square, where a step means the same along both axes."""
@@ -33,7 +37,7 @@ def main() -> None:
         return design(unit).log().sum()
 
     def margin(unit: torch.Tensor) -> torch.Tensor:
-        return LIMIT - model(design(unit), None, X).max()
+        return LIMIT - model(design(unit).to(device), None, X.to(device)).max().cpu()
 
     def for_scipy(function):
         return {

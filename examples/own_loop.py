@@ -4,6 +4,8 @@ The family is the heat equation y_t = alpha y_xx on [0, 1], with zero ends and y
 The model sees u at 32 sensors, and each sample is observed at its own scattered points (t, x).
 """
 
+import argparse
+
 import torch
 from torch import Tensor
 
@@ -27,12 +29,16 @@ def draw(tasks: int, inputs: int, points: int) -> tuple[Tensor, Tensor, Tensor, 
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     model = mno.SeparableMNO(1, 32, 2, ranks=(4, 16, 32), width=32, depth=2, fourier_features=2)
+    model.to(device)
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=STEPS)
     for step in range(1, STEPS + 1):
-        alpha, u, x, y = draw(tasks=16, inputs=4, points=32)
+        alpha, u, x, y = (each.to(device) for each in draw(tasks=16, inputs=4, points=32))
         loss = model(alpha, u, x, target=y)  # mse_loss(model(alpha, u, x), y), fused
         optimizer.zero_grad()
         loss.backward()
@@ -42,7 +48,7 @@ def main() -> None:
         if step % 100 == 0:
             print(f"step {step}: loss {loss.item():.2e}")
 
-    alpha, u, x, y = draw(tasks=50, inputs=8, points=256)
+    alpha, u, x, y = (each.to(device) for each in draw(tasks=50, inputs=8, points=256))
     with torch.no_grad():
         error = (model(alpha, u, x) - y).norm() / y.norm()
     print(f"relative L2 error on new tasks and inputs: {error:.1%}")

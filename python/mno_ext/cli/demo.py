@@ -32,7 +32,9 @@ def demo(arguments: Namespace) -> None:
     print(f"Solving a conservation law for {_TASKS} tasks x {_INPUTS} inputs...", flush=True)
     data = problems.generate("conservation", tasks=_TASKS, inputs=_INPUTS, seed=0)
     test = problems.generate("conservation", tasks=_TEST_TASKS, inputs=_INPUTS, seed=1)
-    model, history = fit_with_history(data, seconds=arguments.seconds, clip=_BOUND)
+    model, history = fit_with_history(
+        data, seconds=arguments.seconds, clip=_BOUND, device=arguments.device
+    )
     save_run(model, history, folder, overwrite=False)
     save_data(test, folder / _TEST_FILE)
     report_run(model, data, history, folder, "conservation demo")

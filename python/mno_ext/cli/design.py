@@ -9,6 +9,7 @@ from mno_ext.analysis.design import sobol, suggestion
 from mno_ext.cli.loading import load_model
 from mno_ext.cli.options import (
     add_command,
+    add_device,
     add_model,
     add_output,
     add_seed,
@@ -48,6 +49,7 @@ def _add_space(sub: ArgumentParser, data: str) -> None:
     what = "vary every input on its own, even if the runs did not"
     sub.add_argument("--independent", action="store_true", help=what)
     add_seed(sub)
+    add_device(sub)
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:
@@ -64,7 +66,7 @@ def _space(arguments: Namespace) -> dict[str, Any]:
 
 def sensitivity(arguments: Namespace) -> None:
     """Show which inputs matter: the Sobol indices of each channel."""
-    model, data = load_model(arguments), arguments.data or None
+    model, data = load_model(arguments).to(arguments.device), arguments.data or None
     found = sobol.sensitivity(model, data, samples=arguments.samples, **_space(arguments))
     if arguments.json:
         print(json.dumps(found.to_dict(), indent=2, allow_nan=False))
@@ -74,7 +76,7 @@ def sensitivity(arguments: Namespace) -> None:
 
 def suggest(arguments: Namespace) -> None:
     """Write the runs that would improve the model most, as a table of their inputs."""
-    model, data = load_model(arguments), arguments.data or None
+    model, data = load_model(arguments).to(arguments.device), arguments.data or None
     prepare_outputs(arguments.out, overwrite=arguments.overwrite)
     found = suggestion.suggest(model, arguments.count, candidates=data, **_space(arguments))
     found.save(arguments.out, arguments.overwrite)

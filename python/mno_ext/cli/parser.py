@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--out", metavar="DIR", type=Path, default=Path("mno-demo"), help="default: mno-demo"
     )
+    add_device(sub)
 
     sub = command(commands.info)
     sub.add_argument("--check", action="store_true", help="compare the kernels with the reference")

@@ -16,6 +16,7 @@ from mno_ext.analysis.inversion import posterior
 from mno_ext.cli.loading import load_model
 from mno_ext.cli.options import (
     add_command,
+    add_device,
     add_model,
     add_output,
     add_seed,
@@ -72,6 +73,7 @@ def add_commands(subparsers: Any) -> None:
         help=f"starting points; default: {starts}",
     )
     add_seed(sub)
+    add_device(sub)
     sub.add_argument("--json", action="store_true", help="print JSON")
     add_output(
         sub, "FILE", f"an .npz file for {', '.join(_SAVED)}, a row for each task", required=False
@@ -101,7 +103,7 @@ def invert(arguments: Namespace) -> None:
         if arguments.out.suffix.lower() != ".npz":
             raise ValueError(f"--out must end in .npz, got {arguments.out}")
         prepare_outputs(arguments.out, overwrite=arguments.overwrite)
-    model = load_model(arguments)
+    model = load_model(arguments).to(arguments.device)
     options: dict[str, Any] = read_options(arguments) | {"grids": dict(arguments.grid)}
     data = read_for(model, arguments.data, outputs=True, parameters=False, **options)
     results: list[dict[str, Any]] = []

@@ -30,15 +30,27 @@ class Response:
     Args:
         model: from `frozen`.
         u, x, mask: I experiments in physical units, as (I, q), (J, d) or (I, J, d), and (I, J).
+        device: where the model is called. Arguments and results are on the CPU.
     """
 
-    def __init__(self, model: Surrogate, u: Tensor | None, x: Tensor, mask: Tensor) -> None:
+    def __init__(
+        self,
+        model: Surrogate,
+        u: Tensor | None,
+        x: Tensor,
+        mask: Tensor,
+        device: torch.device | None = None,
+    ) -> None:
         assert model.scaling is not None
         scaling, self.clip, self.count = model.scaling, model.clip, len(mask)
         _, x, _ = pipeline.group_points(x, mask, [self.count], scaling.x)
         self.x, self.y = scaling.x.standardize(x), scaling.y  # x is (1 or I, J, d)
         self.scaling, self.u = scaling, pipeline.standardize(scaling.u, u)
-        self.outputs = model.response(self.u, self.x)
+        self.device = device = device or x.device
+        placed = model if device == x.device else copy.deepcopy(model).to(device)
+        self.outputs = placed.response(
+            None if self.u is None else self.u.to(device), self.x.to(device)
+        )
         self.is_wide = model._like().dtype == torch.float64
         self.step = STEP if self.is_wide else ROUGH_STEP
         if model.physical_units and (affine := scaling.alpha) is not None:
@@ -49,7 +61,7 @@ class Response:
     def __call__(self, alpha: Tensor) -> Tensor:
         """Physical outputs (S, I, J, C) for standardized tasks (S, m)."""
         with backend("reference" if self.is_wide else "auto"):  # the kernels are float32
-            y = self.y.restore(self.outputs(alpha), self.amplitude(alpha))
+            y = self.y.restore(self.outputs(alpha.to(self.device)).cpu(), self.amplitude(alpha))
         y = y.expand(-1, self.count, -1, -1)
         return y if self.clip is None else y.clamp(-self.clip, self.clip)
 

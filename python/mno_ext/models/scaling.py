@@ -24,6 +24,8 @@ class Float64Buffers(nn.Module):
                 moved = fn(buffer)
                 wide = moved.dtype == torch.float64
                 self._buffers[name] = moved if wide else buffer.to(moved.device)
+        for child in self.children() if recurse else ():
+            child._apply(fn)
         return self
 
 
@@ -78,6 +80,7 @@ class Affine(Float64Buffers):
         super().__init__()
         given = shift, scale, low, high, 0 if knee is None else knee
         rows = [torch.as_tensor(row, dtype=torch.float64) for row in given]
+        rows = [row.to(rows[0].device) for row in rows]
         table = torch.stack(torch.broadcast_tensors(*torch.atleast_1d(rows)))
         if table.ndim != 2 or not (table.isfinite().all() and (table[1] > 0).all()):
             raise ValueError("a scaling needs finite vectors and a positive scale")

@@ -109,7 +109,7 @@ def invert(
     belief = choose_prior(model, affine, prior, limits)
     _check_size(model, y.numel(), starts, len(belief.basis))
 
-    response, errors = Response(copy, u, x, mask), _model_errors(model)
+    response, errors = Response(copy, u, x, mask, model._like().device), _model_errors(model)
     y, shared = y.where(mask[..., None], 0), torch.zeros(())
     if errors is not None:
         counts = correlated_counts(response.x, mask, errors.length)[..., None]

@@ -50,12 +50,11 @@ def find_factors(nodes: Tensor) -> tuple[list[list[int]], Tensor]:
 
 
 def is_plain(*tensors: Tensor) -> bool:
-    """Whether these are ordinary values on the CPU, which nothing traces or differentiates."""
+    """Whether these are ordinary values, which nothing traces or differentiates."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     return all(
-        each.is_cpu and not each.requires_grad and forward_ad.unpack_dual(each).tangent is None
-        for each in tensors
+        not each.requires_grad and forward_ad.unpack_dual(each).tangent is None for each in tensors
     )
 
 
@@ -82,12 +81,12 @@ def nearest(nodes: Tensor, x: Tensor, count: int) -> Tensor:
         scores = (nodes * nodes).sum(-1)[:, None] - 2 * x @ nodes.mT
         return scores.topk(count, largest=False).indices
     pairs = zip(
-        nodes.nan_to_num(0, 0, 0),
-        x.nan_to_num(0, 0, 0).view(len(nodes), -1, x.shape[-1]),
+        nodes.cpu().nan_to_num(0, 0, 0),
+        x.cpu().nan_to_num(0, 0, 0).view(len(nodes), -1, x.shape[-1]),
         strict=True,
     )
     found = [KDTree(own.numpy()).query(at.clamp(-1e9, 1e9).numpy(), count)[1] for own, at in pairs]
-    return torch.from_numpy(np.stack(found)).view(*x.shape[:2], count)
+    return torch.from_numpy(np.stack(found)).view(*x.shape[:2], count).to(x.device)
 
 
 class Stencil(NamedTuple):

@@ -58,11 +58,11 @@ class MeshTrunk(Float64Buffers):
         if x[0].equal(self.nodes):
             return self.table
         last, mode = self._last, torch.is_inference_mode_enabled()
-        if last is None or last[0].is_inference() > mode or not x.equal(last[0]):
+        if last is None or last[0].is_inference() > mode or not x.equal(last[0].to(x)):
             index = nearest(self.nodes[None], x, 1).flatten()
             are_nodes = bool(((self.nodes[index] - x[0]).abs() <= _SAME).all())
             last = self._last = x.clone(), self.table[index] if are_nodes else self._interpolated(x)
-        return last[1]
+        return last[1].to(x.device)
 
     def _interpolated(self, x: Tensor) -> Tensor:
         return self._stencil(x)(self.table.flatten(1)[None]).view(-1, *self.table.shape[1:])
