@@ -315,6 +315,11 @@ def _from_data(function, data, *args, device=None, **kwargs):
     return function(data, *args, **kwargs).to(SPARE).requires_grad_(wanted)
 
 
+def _new_tensor(like, data, *, dtype=None, device=None, **kwargs):
+    options = {"dtype": dtype or like.dtype, "device": device or like.device}
+    return _from_data(torch.tensor, data, **options, **kwargs)
+
+
 _REPLACED = {
     Tensor.device.__get__: lambda tensor: CUDA if _is_on_device(tensor) else tensor.device,
     Tensor.is_cuda.__get__: _is_on_device,
@@ -322,6 +327,7 @@ _REPLACED = {
     torch._has_compatible_shallow_copy_type: lambda *_: True,
     Tensor.cuda: lambda tensor, *_, **__: tensor.to(SPARE),
     Tensor.pin_memory: _pinned,
+    Tensor.new_tensor: _new_tensor,
     torch.tensor: partial(_from_data, torch.tensor),
     torch.as_tensor: partial(_from_data, torch.as_tensor),
 }
@@ -339,18 +345,31 @@ class _Renaming(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _soap_in_rounds(context, stacks, parameters, gradients, subspaces, rate, *settings):
+    """CUDA's step of the optimiser, by the CPU's."""
+    beta1, beta2, eps, clock, factor_share, damping, decay, refresh = settings
+    clock += 1
+    libraries._cpu().soap(
+        *(context, [(*stack[:4], True) for stack in stacks], parameters, gradients, subspaces),
+        *(float(rate), beta1, beta2, eps, int(clock), factor_share, damping),
+        *(1 - float(rate) * decay, refresh),
+    )
+
+
 class _Library:
     """In place of mno_ext._cuda. The CPU's kernels give the numbers.
 
-    While counting, the emulation also plans each call, without running it. A kernel that only CUDA
-    has then leaves its results unwritten; at other times the CPU's library does without it.
+    While counting, the emulation also plans each call, without running it. Spectral layers then
+    take CUDA's own route, and their results stay unwritten.
     """
 
     def __getattr__(self, name):
-        if _state.counts is not None:
-            planned, real = getattr(emulated(), name), getattr(libraries._cpu(), name, None)
-        else:
-            planned, real = None, getattr(libraries._cpu(), name)
+        planned = None if _state.counts is None else getattr(emulated(), name)
+        real = (
+            _soap_in_rounds if name == "soap_in_rounds" else getattr(libraries._cpu(), name, None)
+        )
+        if name == "soap" or not (planned or real):
+            raise AttributeError(name)
 
         def call(*arguments):
             if not (tensors := _tensors(arguments)):  # a question about the device
