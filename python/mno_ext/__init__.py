@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .models import (
     MNO,
     DeepONetC,
+    Exact,
     KernelMNO,
     Mean,
     MIONet,
@@ -40,6 +41,7 @@ __all__ = [
     "MNO",
     "Dataset",
     "DeepONetC",
+    "Exact",
     "KernelMNO",
     "MIONet",
     "Mean",

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from mno_ext.data import Samples
-from mno_ext.models import OutputScale, Surrogate
+from mno_ext.models import Exact, OutputScale, Surrogate
 from mno_ext.models.datasets import physical_outputs, warped_outputs
 from mno_ext.models.morphed import on_reference
 from mno_ext.models.records import fingerprint
@@ -38,6 +38,9 @@ def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Te
         warped = warped_outputs(scaling, inputs, y)
         low = physical_outputs(scaling, inputs, warped - width).minimum(y)
         high = physical_outputs(scaling, inputs, warped + width).maximum(y)
+    if isinstance(model, Exact):
+        is_known = model.is_known(*inputs[:3]).to(y.device)
+        low, high = y.where(is_known, low), y.where(is_known, high)
     return low.clamp(min=-limit), high.clamp(max=limit)
 
 

@@ -55,6 +55,7 @@ _PASSED_ON = (
     "bad_runs",
     "output_scale",
     "forget",
+    "exact",
 )
 
 
@@ -86,6 +87,12 @@ def add_commands(subparsers: Any) -> None:
         type=_period,
         action="append",
         help="repeat exactly along this axis of x, counted from 0; may be repeated",
+    )
+    sub.add_argument(
+        "--exact",
+        metavar="CONDITION",
+        action="append",
+        help="hold exactly, like 'y(x=0) = 1' or 'y(t=0) = u'; may be repeated",
     )
     sub.add_argument(
         "--coverage", metavar="P", type=probability, help="calibrate error bands, like 0.9"

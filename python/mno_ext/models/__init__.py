@@ -3,6 +3,7 @@
 from .agreement import CheckResult, self_check
 from .architectures import MODELS
 from .deeponet import DeepONetC
+from .exact import Exact
 from .kernel.model import KernelMNO
 from .mean import Mean
 from .mionet import MIONet
@@ -29,6 +30,7 @@ __all__ = [
     "CheckResult",
     "ConvBranch",
     "DeepONetC",
+    "Exact",
     "KernelMNO",
     "MIONet",
     "Mean",

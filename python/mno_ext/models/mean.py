@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .exact.model import inside
 from .kernel.model import KernelMNO
 from .records import fingerprint
 from .scaling import OutputScale
@@ -81,6 +82,7 @@ class Mean(Wrapper):
 
 
 def kernels_in(model: Surrogate) -> list[KernelMNO]:
-    """`model` if it is a kernel, or else the kernels that it is a `Mean` of."""
+    """`model` if it is a kernel, or else the kernels that it is a `Mean` of, inside any `Exact`."""
+    model = inside(model)
     parts = model.members if type(model) is Mean else [model]
     return [each for each in parts if isinstance(each, KernelMNO)]

@@ -14,6 +14,7 @@ from . import hyperparameters
 from .architectures import MODELS
 from .configuration import construct, decode
 from .datasets import evaluating
+from .exact import Exact
 from .examples import example_inputs
 from .kernel.model import KernelMNO
 from .mean import Mean
@@ -40,6 +41,7 @@ BUILT_IN: dict[str, type[Surrogate]] = {
     "spectral": SpectralMNO,
     "mean": Mean,
     "morphed": Morphed,
+    "exact": Exact,
 }
 
 

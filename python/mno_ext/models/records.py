@@ -93,6 +93,9 @@ class Accuracy:
 
     least: float  # which adapting has to hold
     largest: float  # which bands have to cover
+    # True after training with no solved runs. The losses are then no errors in y, but the mean
+    # square of the residuals on held-out tasks, over that for a constant y.
+    of_residual: bool | None = None
 
     def check(self, sizes: Sizes) -> None:
         if not 0 < self.least <= self.largest < float("inf"):

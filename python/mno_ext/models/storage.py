@@ -54,7 +54,7 @@ def save(model: Surrogate, path: str | os.PathLike[str], overwrite: bool = False
     # Copied, because safetensors refuses tensors that share memory.
     tensors = {k: v.detach().cpu().contiguous().clone() for k, v in writer.tensors.items()}
     _check_finite(tensors)
-    if any(type(part) not in _NAMES for part in writer.paths):
+    if any(type(part) not in _NAMES or getattr(part, "transform", None) for part in writer.paths):
         header["outputs"] = fixed_outputs(model).tolist()
         with _rebuilding(model):
             own = copy.deepcopy(writer.own)

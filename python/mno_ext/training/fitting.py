@@ -17,13 +17,16 @@ from mno_ext.training.auto.job import Job
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints
 from mno_ext.training.constraints import Projection
+from mno_ext.training.exact import with_conditions
 from mno_ext.training.history import History
 from mno_ext.training.loop import Callback
 from mno_ext.training.loss import Loss
 from mno_ext.training.morphing import on_reference_shape
-from mno_ext.training.options import Options
+from mno_ext.training.options import Declared, Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
+from mno_ext.training.unlabelled.run import train_on_residuals
+from mno_ext.training.unlabelled.terms import has_no_solved_runs, with_outputs
 
 
 def fit(
@@ -38,6 +41,7 @@ def fit(
     bounds: Projection | None = None,
     density: float | None = None,
     physics: Physics | Sequence[Physics] | None = None,
+    exact: Declared | None = None,
     coverage: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -65,7 +69,10 @@ def fit(
         bounds: A `theory.Bounds` on theta, the weights and, on `data`, the networks' outputs. The
             class of Def. 2.4 also needs activation="relu", fourier_features=0 and a clip.
         density: Prune theta gradually to this share, and return a new model that is stored sparse.
-        physics: A `Physics`, or a list of them, whose residuals join the loss.
+        physics: A `Physics`, or a list of them, whose residuals join the loss. With it, `data`
+            needs no y, and validation is then on the residuals.
+        exact: Conditions that the output meets to rounding, like ["y(x=0) = 1", "y(t=0) = u"], or
+            a transform `(alpha, u, x, raw) -> y` in physical units.
         coverage: Set tasks aside, and calibrate bands that cover this share of points, like 0.9.
         checkpoint: A file that keeps the run's state, also when Ctrl-C or SIGTERM stops it.
         resume: Continue from `checkpoint` if it exists.
@@ -100,6 +107,7 @@ def fit_with_history(
     bounds: Projection | None = None,
     density: float | None = None,
     physics: Physics | Sequence[Physics] | None = None,
+    exact: Declared | None = None,
     coverage: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -122,7 +130,7 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
     budget = Budget(defaults.SECONDS if unlimited else given.seconds, given.steps)
     model = given.narrow(model)
     given.check(data, model)
-    data = screened(data, given.bad_runs)
+    data = with_outputs(data, model, given) if data.y is None else screened(data, given.bad_runs)
     home = "cpu" if isinstance(model, str) else model._like().device
     device = local_device(
         torch.device(home if given.device is None else given.device), given.distributed
@@ -142,6 +150,8 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
             whole = saved.get("auto", saved)["settings"]
             budget.seconds, budget.steps = whole["seconds"], whole["steps"]
         data, model, given, wrapped = on_reference_shape(data, model, given)
+        model, given, held = with_conditions(data, model, given)
         job = Job(data, given, budget, device, processes, checkpoints)
-        model, history = choose_and_train(job, model)
-        return wrapped(model), history
+        train = train_on_residuals if has_no_solved_runs(data, given) else choose_and_train
+        model, history = train(job, model)
+        return wrapped(held(model, history.split)), history

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Record:
     """One validation. Losses are mean squared errors in standardized units, or else a user's loss
-    over its value for predicting the mean."""
+    over its value for predicting the mean. With no solved runs they are residuals, likewise."""
 
     step: int
     seconds: float
@@ -39,6 +39,11 @@ class History:
         """The record whose weights the model has."""
         eligible = [record for record in reversed(self.records) if record.eligible]
         return min(eligible, key=lambda record: record.validation_loss)
+
+    @property
+    def of_residual(self) -> bool:
+        """Whether there were no solved runs, so that the losses are residuals, not errors in y."""
+        return self.settings.get("validation") == "residual"
 
     @property
     def out_of_fold(self) -> OutOfFold | None:

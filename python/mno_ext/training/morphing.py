@@ -19,10 +19,11 @@ def on_reference_shape(
     them, such as a residual or a period.
     """
     is_tied = options.equations or options.bounds or options.architecture.get("periodic")
+    is_tied = is_tied or options.exact
     given = model if isinstance(model, Morphed) else None
     if given is not None:
         if is_tied:
-            raise ValueError("a model of a changing shape cannot be trained with physics or bounds")
+            raise ValueError("a model of a changing shape takes no physics, exact or bounds")
         data, model = align(given, data), given.member
     elif is_tied or not isinstance(model, str) or not is_morphable(data.schema):
         return data, model, options, lambda trained: trained

@@ -12,6 +12,7 @@ import torch
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
 from mno_ext.models import MODELS, KernelMNO, OperatorModel, SpectralMNO, Surrogate
+from mno_ext.models.exact.conditions import Transform
 from mno_ext.models.mean import kernels_in
 from mno_ext.training.constraints import Projection
 from mno_ext.training.loop import Callback
@@ -19,6 +20,7 @@ from mno_ext.training.loss import Loss
 from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.physics import Physics
 
+Declared = str | Transform | Sequence[str | Transform]
 # What `fit` takes as a model's name, and the class whose arguments go with it.
 NAMES: dict[str, type[Surrogate]] = {
     "auto": MODELS["separable"],
@@ -40,6 +42,7 @@ class Options:
     bounds: Projection | None
     density: float | None
     physics: Physics | Sequence[Physics] | None
+    exact: Declared | None
     coverage: float | None
     checkpoint: str | os.PathLike[str] | None
     forget: bool
@@ -66,8 +69,8 @@ class Options:
     def check(self, data: Dataset, model: str | Surrogate) -> None:
         if not isinstance(data, Dataset):
             raise TypeError(f"data must be a Dataset, as from load_data; got {type(data).__name__}")
-        if data.y is None:
-            raise ValueError("array y is missing; training needs it")
+        if data.y is None and not self.equations:
+            raise ValueError("array y is missing; training needs it, or an equation as `physics`")
         if not 0 <= self.seed < 1 << 63:
             raise ValueError(f"seed must be from 0 to 2**63 - 1, got {self.seed}")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:

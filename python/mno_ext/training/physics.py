@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.models import Surrogate
+from mno_ext.training.checkpoint import describe_data
 from mno_ext.training.processes import Processes
 
 # Samples and points in a step. The trunk is differentiated once for each distinct point.
@@ -45,6 +46,11 @@ class Physics:
             raise ValueError("collocation points take no mask; give only the points that count")
         if not 0 < self.weight < math.inf:
             raise ValueError(f"weight must be positive and finite, got {self.weight}")
+
+    def description(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint."""
+        name = getattr(self.residual, "__name__", type(self.residual).__name__)
+        return {"residual": name, "weight": float(self.weight), "data": describe_data(self.data)}
 
 
 class PhysicsLoss:

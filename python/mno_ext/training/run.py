@@ -20,9 +20,10 @@ from mno_ext.data.subsets import SUBSET_SAMPLES, SUBSET_VALUES, random_part
 from mno_ext.models import ConvBranch, OperatorModel, Scaling, SpectralMNO, Support, Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
+from mno_ext.models.exact.model import inside
 from mno_ext.models.records import fingerprint
 from mno_ext.models.spectral import spectral_part
-from mno_ext.training import defaults, knowledge, seen, spectral, start
+from mno_ext.training import defaults, exact, knowledge, seen, spectral, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data
@@ -87,6 +88,9 @@ class Run:
                 lambda: defaults.new_model(*arguments, "log" not in self.kinds), device
             )
             self.data = data = align(model, data)  # a grid may be given to the model alone
+        model = exact.wrap(model, data, options)
+        if model.accuracy and model.accuracy.of_residual:  # it says nothing of the error in y
+            model.accuracy = None
         equations = [replace(e, data=e.data.aligned_to(data.schema)) for e in options.equations]
         self.options = replace(options, physics=equations)
         self.mirrored = None  # the model whose symmetries this run finds
@@ -247,6 +251,7 @@ class Run:
             guess_records(model, data, split.train)
         knowledge.take_from_data(model, data, split.train, unlabelled)
         share_outputs(self.outputs.scaling, new)
+        exact.place_outputs(new, data, split.train)
         old = self._old_samples()
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             knowledge.take_from_checkpoint(model, saved["model"])
@@ -269,7 +274,7 @@ class Run:
         else:
             others = [*unlabelled, *([old.data] if old else [])]
             named = processes.lead(lambda: start.find_subspaces(model, data, split.train, others))
-            if terms and self.is_ours and isinstance(model, OperatorModel):
+            if terms and self.is_ours and isinstance(inside(model), OperatorModel):
                 named = named | start.damp_fast_features(model)
         self.checkpoints.header["subspaces"] = named
         subspaces: dict[Tensor, Tensor] = {
@@ -341,16 +346,8 @@ class Run:
     def _settings(self) -> dict[str, Any]:
         """All that a resumed run must share with its checkpoint, beside the data."""
         model, options = self.model, self.options
-        equations = [
-            {
-                "residual": _name(each.residual),
-                "weight": float(each.weight),
-                "data": describe_data(each.data),
-            }
-            for each in options.equations
-        ]
         return {
-            "model": type(model).__name__,
+            "model": type(inside(model)).__name__,
             "architecture": self.architecture,
             "dtype": str(model._like().dtype).removeprefix("torch."),
             "frozen": [n for n, p in model.named_parameters() if not p.requires_grad] or None,
@@ -366,7 +363,7 @@ class Run:
             "loss": options.loss and _name(options.loss),
             "output_scale": None if set(self.kinds) == {"auto"} else self.kinds,
             "forget": options.forget or None,
-            "physics": equations or None,
+            "physics": [each.description() for each in options.equations] or None,
             "coverage": options.coverage and float(options.coverage),
             "dropped": self.data.dropped.tolist() or None,
             "streamed": needs_streaming(self.data, self.split.train),

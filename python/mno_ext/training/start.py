@@ -12,6 +12,7 @@ from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import bounded_part, inputs_only
 from mno_ext.models import MLP, Affine, OperatorModel, Surrogate
 from mno_ext.models.datasets import warped_outputs
+from mno_ext.models.exact.model import inside
 from mno_ext.models.spectral import spectral_part
 from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
@@ -125,20 +126,23 @@ def start_inside_subspaces(subspaces: dict[Tensor, Tensor]) -> None:
 
 
 @torch.no_grad()
-def damp_fast_features(model: OperatorModel) -> dict[str, Tensor]:
+def damp_fast_features(outer: Surrogate) -> dict[str, Tensor]:
     """Shrink the trunk's weights on harmonic j, and return the subspace that shrinks their steps.
 
     A second derivative multiplies that harmonic by j^2. Undamped, a residual would see only the
     fastest ripples, and leave the smooth part of the error alone.
     """
-    frequencies, weight = model.frequencies, "trunk.layers.0.weight"
+    model = inside(outer)
+    assert isinstance(model, OperatorModel)
+    frequencies = model.frequencies
+    weight = f"{'' if model is outer else 'members.0.'}trunk.layers.0.weight"
     if frequencies is None or type(model.trunk) is not MLP:
         return {}
     if model.periodicity is not None:
         frequencies = model.periodicity.harmonics(frequencies, frequencies.dtype)
     damping = (2 * frequencies.norm(dim=1)).clamp(min=1) ** -HARMONIC_DAMPING
     gains = torch.cat([damping.new_ones(model.x_dim), damping, damping])
-    model.get_parameter(weight).mul_(gains)
+    outer.get_parameter(weight).mul_(gains)
     return {weight: gains.diag().cpu()}
 
 

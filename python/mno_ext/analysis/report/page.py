@@ -43,6 +43,11 @@ def write_report(
     from mno_ext.analysis.report import plots
     from mno_ext.analysis.report.influence import influence
 
+    if history.of_residual:
+        raise ValueError(
+            f"this run had no solved runs, and was validated on {history.split.description}; "
+            "a report needs errors in y, which `evaluate` gives on some solved runs"
+        )
     split, known = history.split, history.out_of_fold
     with atomic_write(path, overwrite=overwrite) as temporary:
         comparison, data = compare(model, data, split), align(model, data)

@@ -42,7 +42,7 @@ TELLING_STEPS = 100  # a trial that took fewer rules nothing out
 OVERFITTED = 4.0
 # It is given up with this many times the kernel's error: if it lacks data, and if it lacks steps.
 HOPELESS = {True: 1.7, False: 3.5}
-NETWORK_OPTIONS = ("physics", "loss", "callback", "learning_rate", "density", "bounds")
+NETWORK_OPTIONS = ("physics", "exact", "loss", "callback", "learning_rate", "density", "bounds")
 
 
 def choose_and_train(job: Job, model: str | Surrogate) -> tuple[Surrogate, History]:

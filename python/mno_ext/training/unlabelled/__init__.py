@@ -1,0 +1,1 @@
+"""Training from an equation and its conditions, with no solved runs."""

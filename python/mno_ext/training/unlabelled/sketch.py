@@ -1,0 +1,266 @@
+"""Rough solutions of a user's equation for a few samples, as polynomials.
+
+They give what labels would: the size of y, and the size of a residual that goes with it. They also
+show whether the equation has one solution, and whether that is linear in u.
+"""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mno_ext.data import Dataset, Samples
+from mno_ext.models import Surrogate, forward_mode
+from mno_ext.training.skill import FitWarning
+from mno_ext.training.unlabelled.terms import Term
+
+MOST_DEGREE, MOST_TERMS = 20, 66
+ITERATIONS, SHORTENINGS = 8, 10
+# A typical change of y has a part of degree k that falls with this power of 1 + k.
+SMOOTHNESS = 3.0
+# The least response of the residuals to any change of y, relative to that to a typical one: below
+# the first y is free, and below the second it is if a higher degree lowers that by the third.
+FREE, LOOSE, FALLING = 1e-4, 3e-2, 0.4
+LINEAR_MISFIT = 1e-3
+
+
+class Polynomials(Surrogate):
+    """Row b of any call gives the sum with `coefficients[b]`: Chebyshev's, or Fourier's."""
+
+    physical_units = True
+    coefficients: Tensor  # (B, K, C)
+
+    def __init__(
+        self, data: Dataset, channels: int | None, points: Tensor, periodic: Mapping[int, float]
+    ) -> None:
+        super().__init__(data.alpha_dim, data.u_dim, data.x_dim, channels)
+        self.schema, self.periodic = data.schema, dict(periodic)
+        self.low, self.high = points.aminmax(dim=0)
+        counts = [len(column.unique()) for column in points.T]
+        axes, most = sum(count > 1 for count in counts), min(MOST_TERMS, len(points.unique(dim=0)))
+        self.degree = max(
+            k for k in range(MOST_DEGREE + 1) if math.comb(k + axes, k) <= most or k < 2
+        )
+        terms = itertools.combinations_with_replacement(range(self.x_dim + 1), self.degree)
+        orders = torch.tensor([[each.count(axis) for axis in range(self.x_dim)] for each in terms])
+        self.orders = orders[(orders <= torch.tensor(counts) * 2 // 3).all(1)]
+
+    def _basis(self, x: Tensor, orders: Sequence[int]) -> Tensor:
+        basis, numbers = x.new_ones(()), torch.arange(self.degree + 1, dtype=x.dtype)
+        for axis, order in enumerate(orders):
+            at, radius = x[..., axis], float(self.high[axis] - self.low[axis]) / 2 or 1.0
+            if period := (self.periodic or {}).get(axis):
+                rates = 2 * math.pi / period * (numbers / 2).ceil()
+                table = (
+                    rates**order
+                    * (at[..., None] * rates + (order - numbers % 2) * math.pi / 2).cos()
+                )
+            else:
+                rows = [torch.ones_like(at), (at - self.low[axis]) / radius - 1]
+                while len(rows) <= self.degree:
+                    rows.append(2 * rows[1] * rows[-1] - rows[-2])
+                slopes = np.polynomial.chebyshev.chebder(np.eye(len(rows)), order, 1 / radius)
+                table = torch.stack(rows[: len(slopes)], -1) @ torch.from_numpy(slopes)
+            basis = basis * table[..., self.orders[:, axis]]
+        return basis
+
+    def _sum(self, rows: int, x: Tensor, orders: Sequence[int]) -> Tensor:
+        basis = self._basis(x.double(), orders)
+        coefficients = self.coefficients[torch.arange(rows) % len(self.coefficients)]
+        if len(basis) == 1:
+            return torch.einsum("jk,bkc->bjc", basis[0], coefficients)
+        return basis @ coefficients
+
+    def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
+        return self._sum(next(len(t) for t in (alpha, u) if t is not None), x, [0] * self.x_dim)
+
+    def derivative(
+        self, alpha: Any, u: Any, x: Tensor, order: Sequence[int] | int, mask: Tensor | None = None
+    ) -> Tensor:
+        rows = u if alpha is None else alpha
+        if rows.ndim != 2 or mask is not None:
+            return super().derivative(alpha, u, x, order, mask)
+        y = self._sum(
+            len(rows), x if x.ndim == 3 else x[None], forward_mode.check_orders(order, self.x_dim)
+        )
+        return (y if self.channels else y[..., 0]).to(torch.promote_types(rows.dtype, x.dtype))
+
+
+class Sketch:
+    """Solves `terms` on their `batches` by Gauss-Newton. The first term has the domain's points."""
+
+    def __init__(
+        self,
+        polynomials: Polynomials,
+        wrap: Callable[[Surrogate], Surrogate],
+        terms: Sequence[Term],
+        batches: Sequence[Samples],
+    ) -> None:
+        self.raw, self.model, self.terms, self.batches = (
+            polynomials,
+            wrap(polynomials),
+            terms,
+            batches,
+        )
+        self.degrees = polynomials.orders.sum(1)
+        count = next(len(each) for each in batches[0][:2] if each is not None)
+        shape = count, len(self.degrees), polynomials.channels or 1
+        for level in (0.0, 1.0):  # an equation may divide by y
+            self.found = self._constant(torch.full(shape[2:], level).double(), count)
+            if finite := self._sizes(self.residuals(self.found)).isfinite().all():
+                break
+        if not finite:
+            raise ValueError("a residual is not finite, neither for y = 0 nor for y = 1")
+        for iteration in range(ITERATIONS):
+            if self._improve() and iteration:
+                break
+        self._weigh()
+
+    def _constant(self, levels: Tensor, count: int) -> Tensor:
+        return ((self.degrees == 0)[:, None] * levels).repeat(count, 1, 1)
+
+    def residuals(
+        self, coefficients: Tensor, batches: Sequence[Samples] | None = None
+    ) -> list[Tensor]:
+        self.raw.coefficients = coefficients
+        pairs = zip(self.terms, batches or self.batches, strict=True)
+        return [r.double() for term, batch in pairs for r in term.residuals(self.model, batch)]
+
+    def outputs(self, x: Tensor | None = None, raw: bool = False) -> Tensor:
+        """(B, J, C): the solutions, or what they are before the conditions."""
+        self.raw.coefficients, (alpha, u, own, _, _) = self.found, self.batches[0]
+        return torch.atleast_3d(
+            (self.raw if raw else self.model)(alpha, u, (own if x is None else x).double())
+        )
+
+    def of_mean(self, batches: Sequence[Samples]) -> list[Tensor]:
+        """The residuals of a y that is the same everywhere."""
+        return self.residuals(self._constant(self.outputs(raw=True).mean((0, 1)), 1), batches)
+
+    @staticmethod
+    def _sizes(residuals: Sequence[Tensor]) -> Tensor:
+        """(blocks, B): the mean squares."""
+        return torch.stack([each.detach().square().mean(1) for each in residuals])
+
+    def _linearize(self) -> list[Tensor]:
+        """Find the slopes (B, values, K, C) of the outputs and each residual, which it returns."""
+        held, self.found = self.found, self.found.clone().requires_grad_()
+        blocks = [self.outputs().flatten(1), *self.residuals(self.found)]
+        if not all(each.requires_grad for each in blocks):
+            raise ValueError("a residual must be a tensor computed from the model, not detached")
+        # A gradient is linear in its seeds, so its own gradient is a column of the Jacobian.
+        seeds = [torch.zeros_like(each, requires_grad=True) for each in blocks]
+        (pulled,) = torch.autograd.grad(blocks, self.found, seeds, create_graph=True)
+        columns = [
+            torch.autograd.grad(each, seeds, retain_graph=True, materialize_grads=True)
+            for each in pulled.sum(0).flatten()
+        ]
+        self.output_slopes, *self.slopes = (
+            torch.stack(each, 2).nan_to_num(0, 0, 0).unflatten(2, held.shape[1:])
+            for each in zip(*columns, strict=True)
+        )
+        self.found = held
+        return [each.detach() for each in blocks[1:]]
+
+    def _weigh(self) -> None:
+        """Set each residual's unit: how much it moves with a typical change of y."""
+        y = self.outputs()
+        self.spread = y.std((0, 1)).maximum(1e-6 * y.abs().amax((0, 1)))
+        self.spread = self.spread.where(self.spread > 0, 1)
+        typical = (1.0 + self.degrees[:, None]) ** -SMOOTHNESS
+        moves = (self.output_slopes * typical).square().sum(2).mean((0, 1)) * y.shape[2]
+        self.typical = typical * self.spread / moves.sqrt().clamp(min=1e-300)
+        units = torch.stack(
+            [(s * self.typical).square().sum((2, 3)).mean().sqrt() for s in self.slopes]
+        )
+        self.units = units.where(units > 0, math.inf)  # as for what `exact` already holds
+
+    def _stacked(self, blocks: Sequence[Tensor]) -> Tensor:
+        pairs = zip(blocks, self.units, strict=True)
+        return torch.cat([each / (unit * each.shape[1] ** 0.5) for each, unit in pairs], 1)
+
+    def _improve(self) -> bool:
+        """One step for each sample. It returns whether that gained little."""
+        residuals = self._linearize()
+        self._weigh()
+        matrix, wanted = self._stacked(self.slopes).flatten(2), -self._stacked(residuals)
+        gram = matrix.mT @ matrix
+        sizes = gram.diagonal(dim1=1, dim2=2).sqrt()
+        least = 1e-3 / self.typical.amax(0).expand_as(self.typical).flatten()
+        sizes = sizes.maximum(least)[..., None]
+        gram = gram / sizes / sizes.mT + 1e-10 * torch.eye(gram.shape[1])
+        step = (torch.linalg.solve(gram, matrix.mT @ wanted[..., None] / sizes) / sizes).view_as(
+            self.found
+        )
+        start, before = self.found, wanted.square().sum(1)
+        best = before
+        for _ in range(SHORTENINGS):
+            misfit = self._stacked(self.residuals(start + step)).detach().square().sum(1)
+            gains = misfit < best
+            self.found = torch.where(gains[:, None, None], start + step, self.found)
+            best, step = misfit.where(gains, best), step / 4
+            if (best <= 1.0001 * before).all() and (misfit <= 1.1 * before + 1e-8).all():
+                break
+        self.misfit = float(best.median().sqrt())
+        return bool(best.sum() > 0.8 * before.sum() or before.mean() < 1e-6)
+
+    def least_response(self, degree: int) -> float:
+        """Of the residuals to any change of y up to this degree, in the median of the samples."""
+        kept, scale = self.degrees <= degree, self.typical.amax(0)
+        outputs = (
+            self.output_slopes[:8]
+            / self.spread.repeat(self.output_slopes.shape[1] // len(scale))[:, None, None]
+        )
+        outputs = (outputs[:, :, kept] * scale).flatten(2) / (outputs.shape[1] / len(scale)) ** 0.5
+        slopes = (self._stacked([each[:8] for each in self.slopes])[:, :, kept] * scale).flatten(2)
+        least = []
+        for output, slope in zip(outputs, slopes, strict=True):
+            _, sizes, axes = torch.linalg.svd(output, full_matrices=False)
+            seen = sizes > 1e-3 * sizes[0]
+            responses = torch.linalg.svdvals(slope @ (axes[seen].T / sizes[seen]))
+            least.append(float(responses[-1]) if len(responses) == seen.sum() else 0.0)
+        return float(np.median(least))
+
+    def check(self) -> None:
+        """Refuse an equation that has many solutions, or only y = 0."""
+        advice = "add the missing initial or boundary condition, as a residual or with `exact`"
+        least = self.least_response(self.raw.degree)
+        if least < FREE:
+            raise ValueError(
+                f"the residuals have many solutions, and no solved run picks one; {advice}"
+            )
+        if not self.outputs().any():
+            raise ValueError(
+                "y = 0 meets all the residuals; add the source, or the initial or boundary values"
+            )
+        if least < min(LOOSE, FALLING * self.least_response(max(1, self.raw.degree // 2))):
+            warnings.warn(
+                "the residuals hardly fix y, so a small residual may go with a large error; check "
+                f"the model on a solved run, or {advice}",
+                FitWarning,
+                stacklevel=5,
+            )
+
+    def is_affine(self) -> bool:
+        """Whether the residuals are affine in u and y together, so that y is affine in u."""
+        if self.batches[0].u is None or any(
+            b.y is not None and (b.y != b.y[:1]).any() for b in self.batches
+        ):
+            return False
+
+        def mixed(share: float) -> Tensor:
+            batches = [
+                b._replace(u=b.u.lerp(b.u.roll(1, 0), share))
+                for b in self.batches
+                if b.u is not None
+            ]
+            coefficients = self.found.lerp(self.found.roll(1, 0), share)
+            return self._stacked(self.residuals(coefficients, batches)).detach()
+
+        bend = mixed(0.0) + mixed(1.0) - 2 * mixed(0.5)
+        return bool(bend.square().sum(1).mean().sqrt() < LINEAR_MISFIT)
