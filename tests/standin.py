@@ -270,6 +270,8 @@ def _register_back_end():
             if any(argument.name == "device" for argument in operator._schema.arguments):
                 kernels.impl(operator, partial(_run, operator))
     kernels.impl("_efficientzerotensor", partial(_run, aten.zeros.default))
+    # CUDA has a kernel for this; a back end without one gets seven operators.
+    kernels.impl("silu_backward", partial(_run, aten.silu_backward.default))
     kernels.impl("_copy_from", lambda source, target, *_: _run(aten.copy_.default, target, source))
     return kernels
 
@@ -359,30 +361,31 @@ def _soap_in_rounds(context, stacks, parameters, gradients, subspaces, rate, *se
 class _Library:
     """In place of mno_ext._cuda. The CPU's kernels give the numbers.
 
-    While counting, the emulation also plans each call, without running it. Spectral layers then
-    take CUDA's own route, and their results stay unwritten.
+    While counting, the emulation plans each call instead, and leaves its results unwritten.
     """
 
     def __getattr__(self, name):
-        planned = None if _state.counts is None else getattr(emulated(), name)
-        real = (
-            _soap_in_rounds if name == "soap_in_rounds" else getattr(libraries._cpu(), name, None)
-        )
-        if name == "soap" or not (planned or real):
+        if _state.counts is not None:
+            function = getattr(emulated(), name)
+        elif name == "soap":
             raise AttributeError(name)
+        else:
+            function = (
+                _soap_in_rounds if name == "soap_in_rounds" else getattr(libraries._cpu(), name)
+            )
 
         def call(*arguments):
             if not (tensors := _tensors(arguments)):  # a question about the device
-                return (planned or real)(*arguments)
+                return function(*arguments)
             if not all(isinstance(each, DeviceTensor) for each in tensors):
                 _fault(f"the kernel {name} got a CPU tensor")
             arguments, _state.has_run = _mapped(_host, arguments), True
             with torch._C.DisableTorchFunction():
-                if planned:
-                    with emulated().on(emulated().gpu, runs=False) as launches:
-                        planned(*arguments)
-                    _launch(f"the kernels of {name}", len(launches))
-                return real and real(*arguments)
+                if _state.counts is None:
+                    return function(*arguments)
+                with emulated().on(emulated().gpu, runs=False) as launches:
+                    function(*arguments)
+            return _launch(f"the kernels of {name}", len(launches))
 
         return call
 

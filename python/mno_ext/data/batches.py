@@ -100,11 +100,13 @@ class _OwnPoints:
     def __init__(self, x: Tensor, y: Tensor, counts: Tensor, window: int) -> None:
         self.x, self.y, self.counts = x, y, counts
         self.starts = counts.cumsum(0) - counts
-        self.window = torch.arange(window, device=x.device)
+        self.window = torch.arange(window)
 
     def take(self, samples: Tensor, offset: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For samples that are numbered on the CPU, where their points are picked too."""
         samples = samples[..., None]
         points = self.starts[samples] + (self.window + offset) % self.counts[samples]
+        points = _sent(points, self.x.device)
         return self.x[points], self.y[points], None
 
 
@@ -191,7 +193,9 @@ class Batches:
         tasks = samples if self.u is None else samples[:, :1]  # one input must span the batch
         alpha = None if self.alpha is None else self.alpha[tasks]
         u = None if self.u is None else self.u[samples]
-        if not isinstance(self.points, _Frames):
+        if isinstance(self.points, _OwnPoints):
+            return Samples(alpha, u, *self.points.take(on_host, offset))
+        if isinstance(self.points, _SharedPoints):
             return Samples(alpha, u, *self.points.take(samples, offset))
         frames, numbers = self.points.choose(on_host, offset), self.frame_numbers
         if numbers is None:
@@ -254,4 +258,4 @@ class Batches:
                 yield values.flatten(0, 1) if chunk.mask is None else values[chunk.mask[:, order]]
 
         x, y = (self._stage(name, pieces(name), int(counts.sum())) for name in ("x", "y"))
-        return _OwnPoints(x, y, counts.to(self.device), min(window, int(counts.max())))
+        return _OwnPoints(x, y, counts, min(window, int(counts.max())))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import crossover, libraries, reference
+from . import crossover, libraries
 
 Launch = Callable[..., None]
 
@@ -183,10 +183,23 @@ class _Channels:
     def last(self, field: Tensor) -> Tensor:
         return field.mT.unflatten(1, self.grid).contiguous()
 
+    def hermitian(self, multipliers: Tensor) -> Tensor:
+        """`reference.hermitian` in few launches. Only the ends of the last axis change."""
+        parts = multipliers.movedim(-1, 2).clone(memory_format=torch.contiguous_format)
+        length, axes = self.grid[-1], tuple(range(3, parts.ndim - 2))
+        ends = parts[..., :: length if length % 2 else length // 2, :]
+        if not axes:
+            ends[..., 1].zero_()
+            return parts
+        opposite = ends.flip(axes).roll([1] * len(axes), axes)
+        opposite[..., 1].neg_()
+        ends.lerp_(opposite, 0.5)
+        return parts
+
     def weights(self, weights: list[Tensor]) -> list[Tensor]:
         """Each with the layers along its first axis."""
         tasks, multipliers, shifts, up, down = weights
-        multipliers = reference.hermitian(multipliers, self.grid[-1]).flatten(2, -2)
+        multipliers = self.hermitian(multipliers).flatten(2, -2)
         moved = tasks.transpose(0, 1), multipliers, shifts.transpose(0, 1), up, down
         return [tensor.contiguous() for tensor in moved]
 

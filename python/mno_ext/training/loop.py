@@ -133,6 +133,7 @@ class Trainer:
         self.best_weights = _weights(self.model)
         self.average = _Average(optimiser.parameters)
         self.total = torch.zeros((), device=validation.device)  # of the losses since validating
+        self.one = torch.ones_like(self.total)  # or each backward pass would make its own
         before = budget.elapsed()
         self.at = _Position(first_loss=self.validation_loss())
         self.validation_seconds = budget.elapsed() - before
@@ -208,7 +209,7 @@ class Trainer:
 
     def _backward(self, batch: Samples) -> Tensor:
         loss, data_loss = self.objective(batch)
-        loss.backward()
+        loss.backward(self.one)
         return data_loss
 
     def validation_loss(self) -> float:
