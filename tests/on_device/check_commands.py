@@ -13,7 +13,7 @@ import torch
 
 import decade_cases
 import mno_ext as mno
-from few_run_cases import waves
+from few_run_cases import X, tasks, waves
 from field_cases import heat
 from mesh_cases import beam, plate, settings, write_study
 from mno_ext import problems
@@ -76,6 +76,11 @@ def darcy():
     return problems.generate("darcy", tasks=6, inputs=2, resolution=12, seed=0)
 
 
+def rod():
+    alpha = tasks(24)
+    return mno.Dataset(alpha=alpha, x=X, y=alpha[:, :1] * X.T + alpha[:, 1:] * X.T * (1 - X.T))
+
+
 def decades():
     return mno.Dataset(**decade_cases.mixed(60, 0))
 
@@ -90,6 +95,7 @@ CASES = {
     "bands": (lambda: waves(60), "--model separable --coverage 0.7"),
     "bands-kernel": (lambda: waves(30), "--model kernel --coverage 0.7"),
     "frames": (lambda: masked(heat(16, 16, times=np.arange(3.0))), "--model spectral"),
+    "exact": (rod, "--model separable --exact 'y(x=0) = 0' --exact 'y(x=1) = alpha[0]'"),
     "plane": (darcy, "--model spectral"),
 }
 
