@@ -97,12 +97,10 @@ def _wait(what):
 
 
 def _mapped(function, value):
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [_mapped(function, each) for each in value]
         return items if isinstance(value, list) else tuple(items)
-    return value
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _tensors(value):

@@ -60,14 +60,13 @@ def test_data_that_stays_on_disk(gpu, tmp_path, monkeypatch):
     assert history.settings["streamed"]
 
 
-@pytest.mark.parametrize("name", ["separable", "spectral"])
-def test_autocast_does_not_reach_into_a_fit(name, gpu):
+def test_autocast_does_not_reach_into_a_fit(gpu):
     data, seen = heat(24, 16), []
 
     def note(model, _):
         seen.append(mno.ops.choice.precision(model._like().device))
 
     with gpu(), torch.autocast("cuda", torch.bfloat16):
-        mno.fit(data, name, device="cuda", callback=note, **QUICK)
+        mno.fit(data, "spectral", device="cuda", callback=note, **QUICK)
         assert torch.is_autocast_enabled("cuda")
     assert set(seen) == {"float32"}

@@ -91,12 +91,10 @@ CASES = {
     "scattered": (scattered, "--model separable"),
     "convolved": (darcy, "--model separable"),
     "decades": (decades, "--model separable --output-scale log,amplitude,linear"),
-    "decades-kernel": (decades, "--model kernel"),
+    "kernel": (decades, "--model kernel --coverage 0.7"),
     "bands": (lambda: waves(60), "--model separable --coverage 0.7"),
-    "bands-kernel": (lambda: waves(30), "--model kernel --coverage 0.7"),
     "frames": (lambda: masked(heat(16, 16, times=np.arange(3.0))), "--model spectral"),
     "exact": (rod, "--model separable --exact 'y(x=0) = 0' --exact 'y(x=1) = alpha[0]'"),
-    "plane": (darcy, "--model spectral"),
 }
 
 

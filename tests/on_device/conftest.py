@@ -7,6 +7,19 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from mno_ext.training.kernel.effort import Plan
+
+
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    """These take the most time, and more rounds of them would show nothing new about devices."""
+    plan = Plan(48, ("plain",), True, evaluations=2, seconds=0.0)
+    monkeypatch.setattr("mno_ext.training.kernel.effort.choose_plan", lambda *_: plan)
+    monkeypatch.setattr("mno_ext.training.kernel.effort.TRIAL_EVALUATIONS", 2)
+    monkeypatch.setattr("mno_ext.training.defaults.SMOOTHNESS", ())
+    monkeypatch.setattr("mno_ext.analysis.design.suggestion._DRAWN", 32)
+    monkeypatch.setattr("mno_ext.analysis.inversion.search.MAX_STEPS", 2)
+
 
 @pytest.fixture
 def standin():
