@@ -10,6 +10,15 @@ struct Activated {
   T value, slope;
 };
 
+// The normal tail of Abramowitz and Stegun 26.2.17 is the density times a polynomial in
+// t = 1 / (1 + kStretch |z|). It errs by under 7.5e-8, and shares GELU's one exponential with the
+// slope.
+struct NormalTail {
+  static constexpr float kStretch = 0.2316419f;
+  static constexpr float k1 = 0.31938153f, k2 = -0.35656378f, k3 = 1.78147794f, k4 = -1.82125598f,
+                         k5 = 1.33027443f;
+};
+
 // `Math` provides exp2 and reciprocal. NaN passes through every activation, as in torch.
 template <Activation kActivation, class Math, class T>
 MNO_INLINE Activated<T> activate(T z) {
@@ -18,12 +27,10 @@ MNO_INLINE Activated<T> activate(T z) {
   if constexpr (kActivation == Activation::kRelu) {
     return {z < zero ? zero : z, z > zero ? one : zero};
   } else if constexpr (kActivation == Activation::kGelu) {
-    // The normal tail of Abramowitz and Stegun 26.2.17 errs by under 7.5e-8, and shares its one
-    // exponential with the slope.
+    using N = NormalTail;
     const T density = 0.39894228f * Math::exp2(z * z * (-0.5f * kLog2E));
-    const T t = Math::reciprocal(one + 0.2316419f * Math::abs(z));
-    const T series =
-        0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f)));
+    const T t = Math::reciprocal(one + N::kStretch * Math::abs(z));
+    const T series = N::k1 + t * (N::k2 + t * (N::k3 + t * (N::k4 + t * N::k5)));
     const T tail = density * t * series;
     const T below = z < zero ? tail : one - tail;
     return {z * below, below + z * density};

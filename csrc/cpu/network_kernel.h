@@ -2,7 +2,7 @@
 // tile of points at a time. Nothing of size points x width leaves the cache.
 #pragma once
 
-#include "../pointwise.h"
+#include "gelu.h"
 #include "weight_gradient.h"
 
 namespace mno::cpu::MNO_ISA {
@@ -110,11 +110,25 @@ class NetworkWorker {
     }
   }
 
+  __attribute__((noinline)) void gelu_rows(int l) {
+    constexpr int kTogether = 4;
+    float *values = hidden(l), *slopes = keeps_slopes_ ? slopes_ + l * stride_ : nullptr;
+    const Index end = Index{net_.layers[l].outputs} * kTile;
+    const int padded = padded_;
+    for (Index row = 0; row < end; row += kTile) {
+      Index at = row;
+      for (; at + kTogether * kLanes <= row + padded; at += kTogether * kLanes) {
+        gelus<kTogether>(values + at, slopes ? slopes + at : nullptr);
+      }
+      for (; at < row + padded; at += kLanes) gelus<1>(values + at, slopes ? slopes + at : nullptr);
+    }
+  }
+
   void forward(int l) {
     const Layer& layer = net_.layers[l];
     const Store store = net_.activation == Activation::kRelu ? Store::kRelu : Store::kSet;
     multiply(product(layer.values, layer.outputs, layer.inputs, hidden(l - 1), hidden(l), store));
-    if (net_.activation == Activation::kGelu) activate_rows<Activation::kGelu>(l);
+    if (net_.activation == Activation::kGelu) gelu_rows(l);
     if (net_.activation == Activation::kSilu) activate_rows<Activation::kSilu>(l);
     if (net_.activation == Activation::kTanh) activate_rows<Activation::kTanh>(l);
   }

@@ -140,6 +140,15 @@ struct VectorMath {
 #endif
   }
 
+  // NaN becomes `low`.
+  static MNO_INLINE Vector at_least(Vector v, float low) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return _mm256_max_ps(v, splat(low));
+#else
+    return v > splat(low) ? v : splat(low);
+#endif
+  }
+
   static MNO_INLINE Vector exp2(Vector v) {
 #if defined(__AVX512F__)
     const Vector f = _mm512_reduce_ps(v, _MM_FROUND_TO_NEAREST_INT);
