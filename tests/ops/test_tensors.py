@@ -175,3 +175,9 @@ def test_native_raises_where_auto_falls_back():
             torch.func.vmap(model)(alpha, u, x)
         with pytest.raises(RuntimeError, match="float64"):
             model.double()(alpha, u, x)
+
+
+def test_a_gradient_that_torch_knows_to_be_zero_has_no_memory():
+    model = make()
+    found = gradients(model(*inputs(model)).sgn().sum(), model)
+    assert not any(each.any() for each in found)

@@ -76,11 +76,16 @@ class ConvBranch(nn.Module):
 
 
 def _hooked(module: nn.Module) -> bool:
-    every = nn.modules.module
     return bool(
         (module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
         or (module._backward_hooks or module._backward_pre_hooks)
-        or (every._global_forward_hooks or every._global_forward_pre_hooks)
+    )
+
+
+def _all_hooked() -> bool:
+    every = nn.modules.module
+    return bool(
+        (every._global_forward_hooks or every._global_forward_pre_hooks)
         or (every._global_backward_hooks or every._global_backward_pre_hooks)
     )
 
@@ -90,11 +95,17 @@ def fusable_weights(network: nn.Module, activation: str) -> list[Tensor] | None:
 
     The kernels never call the modules, so a hook or a replaced layer would be skipped.
     """
-    if type(network) is not MLP or network.activation != activation or _hooked(network):
+    if type(network) is not MLP or network.activation != activation:
+        return None
+    if _hooked(network) or _all_hooked():
         return None
     weights: list[Tensor] = []
     for layer in network.layers:
-        if type(layer) is not nn.Linear or _hooked(layer) or (bias := layer.bias) is None:
+        if type(layer) is not nn.Linear or _hooked(layer):
             return None
-        weights += [layer.weight, bias]
+        for name in ("weight", "bias"):  # as attributes, they take ten times as long to find
+            tensor = layer._parameters.get(name)
+            if tensor is None and (tensor := getattr(layer, name)) is None:
+                return None
+            weights.append(tensor)
     return weights if len(weights) > 2 else None

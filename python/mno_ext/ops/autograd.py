@@ -57,9 +57,8 @@ class SampleStage(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Settings, split: int, *tensors: Tensor) -> Tensor:
-        coefficients, *kept = native.samples(
-            *SampleStage._arguments(split, tensors), *settings.codes()
-        )
+        call = (*SampleStage._arguments(split, tensors), *settings.codes())
+        coefficients, *kept = native.run(native.samples, tensors, *call)
         ctx.settings, ctx.split = settings, split
         ctx.save_for_backward(*kept, *tensors)
         return coefficients
@@ -77,7 +76,8 @@ class SampleStage(torch.autograd.Function):
 
             return None, None, *_pull_back(composed, tensors, wanted, gradient)
         call = (*SampleStage._arguments(split, tensors), *settings.codes())
-        found = native.samples_backward([gradient, *kept], wanted[3], wanted[3 + split], *call)
+        call = [gradient, *kept], wanted[3], wanted[3 + split], *call
+        found = native.run(native.samples_backward, (gradient, *saved), *call)
         return None, None, *_only(wanted, [None, *found])
 
 
@@ -95,11 +95,12 @@ class PointStage(torch.autograd.Function):
     def forward(ctx: Any, settings: Settings, grad_mode: bool, *tensors: Tensor) -> Tensor:
         call, target = PointStage._call(settings, tensors), tensors[3]
         if target is None:
-            result, found = native.points(*call), []
+            result, found = native.run(native.points, tensors, *call), []
         else:
             # The loss's gradients are found now, while each tile is still on the chip.
             wanted = [grad_mode and w for w in ctx.needs_input_grad[2:]]
-            result, *found = native.points_loss(target, any(wanted), wanted[4], wanted[3], *call)
+            call = target, any(wanted), wanted[4], wanted[3], *call
+            result, *found = native.run(native.points_loss, tensors, *call)
         ctx.settings, ctx.count = settings, len(tensors)
         ctx.save_for_backward(*tensors, *found)
         return result
@@ -123,8 +124,8 @@ class PointStage(torch.autograd.Function):
             scaled = iter(torch._foreach_mul([g for g in found if g.numel()], gradient))
             found = [next(scaled) if g.numel() else None for g in found]
         else:
-            call = PointStage._call(settings, tensors)
-            found = [None, *native.points_backward(gradient, wanted[4], *call)]
+            call = gradient, wanted[4], *PointStage._call(settings, tensors)
+            found = [None, *native.run(native.points_backward, (gradient, *tensors), *call)]
         return None, None, *_only(wanted, [None, None, None, *found])
 
 

@@ -80,6 +80,18 @@ def transform_active(gradient: Tensor | None = None) -> bool:
     )
 
 
+def mode_active() -> bool:
+    """Whether a dispatch mode, such as a counter of operations, wants to see each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_ordinary(tensor: object) -> bool:
+    """Whether this is a tensor on the CPU whose memory holds its values as they are."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return False
+    return tensor.is_cpu and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
 def precision(device: torch.device) -> str:
     """What torch's settings allow a matrix product on `device` to round its operands to."""
     if device.type != "cuda":

@@ -6,15 +6,16 @@ The operators have no autograd formula on purpose. With `torch.library.register_
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import crossover, libraries
+from . import choice, crossover, libraries
 
 Launch = Callable[..., None]
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # behind each operator
 
 
 def _launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
@@ -47,9 +48,24 @@ def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
         torch.library.define(f"mno_ext::{name}", schema)
         torch.library.impl(f"mno_ext::{name}", ("cpu", "cuda"), lambda *a: function(_launch, *a))
         torch.library.register_fake(f"mno_ext::{name}", lambda *a: function(_no_launch, *a))
-        return getattr(torch.ops.mno_ext, name).default
+        operator = getattr(torch.ops.mno_ext, name).default
+        _FUNCTIONS[operator] = function
+        return operator
 
     return register
+
+
+def run(operator: Any, tensors: Iterable[Tensor | None], *arguments: Any) -> Any:
+    """`operator(*arguments)` inside an autograd function. `tensors` are all those in the arguments.
+
+    For ordinary ones this skips torch's dispatcher, which is a tenth of a step's fixed cost.
+    """
+    if torch.compiler.is_compiling() or choice.mode_active():
+        return operator(*arguments)
+    for each in tensors:
+        if each is not None and not choice.is_ordinary(each):
+            return operator(*arguments)
+    return _FUNCTIONS[operator](_launch, *arguments)
 
 
 def _like(tensor: Tensor | None, other: Tensor) -> Tensor:
