@@ -98,9 +98,10 @@ function(mno_instruction_set name)
   target_link_libraries(_cpu PRIVATE ${name})
 endfunction()
 
-set(cpu backend.cpp fourier_plan.cpp runtime.cpp soap.cpp spectral.cpp)
+set(cpu backend.cpp fourier_plan.cpp one_sample.cpp runtime.cpp soap.cpp spectral.cpp)
 list(TRANSFORM cpu PREPEND csrc/cpu/)
 mno_module(_cpu cpu ${cpu})
+target_sources(_cpu_bindings PRIVATE csrc/cpu/one_sample_bindings.cpp)
 # A square root that may set errno is never vectorised.
 set_source_files_properties(csrc/cpu/soap.cpp PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 mno_instruction_set(baseline)

@@ -62,7 +62,10 @@ void spectral(const py::tuple& context, const py::object& in, const Tensors& wei
 
 }  // namespace
 
+void bind_one_sample(pybind11::module_& module);
+
 void bind_backend(pybind11::module_& module) {
+  bind_one_sample(module);
   module.def("configure", [](std::uintptr_t parallel_for, const std::string& isa) {
     cpu::configure(reinterpret_cast<cpu::ParallelFor>(parallel_for), isa);
   });

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with MNO_ISA as its name.
 #include "contraction_kernels.h"
 #include "network_kernel.h"
+#include "row_kernels.h"
 #include "sparse_kernel.h"
 
 #define MNO_QUOTE(name) #name
@@ -35,6 +36,8 @@ extern const Kernels kernels{MNO_NAME(MNO_ISA),
                              product,
                              sparse,
                              sum,
+                             apply_layer,
+                             add_rows,
                              spectral_scratch,
                              spectral,
                              peak};

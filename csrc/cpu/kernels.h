@@ -36,6 +36,11 @@ struct Kernels {
   // non-zero.
   void (*sparse)(const SparseSum& sum, Index first_run, Index last_run, float* scratch);
   void (*sum)(const Sum& sum, Index first_row, Index last_row);
+  // For one sample: out = activation(weight in + bias), where a null activation is none.
+  void (*apply_layer)(const Layer& layer, const float* in, const Activation* activation,
+                      float* out);
+  // For one sample: out (columns) += weights (count) times rows (count, columns).
+  void (*add_rows)(const float* weights, const float* rows, Index count, Index columns, float* out);
   Index (*spectral_scratch)(const SpectralStack& stack, Index members);
   void (*spectral)(const SpectralStack& stack, const SpectralShare& share);
   // Runs `rounds` of independent multiply-adds, and returns the number of operations.

@@ -10,6 +10,7 @@ from .mionet import MIONet
 from .mno import MNO
 from .morphed import Morphed
 from .networks import MLP, ConvBranch
+from .one_sample import routes  # noqa: F401 (it registers them)
 from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
 from .scaling import Affine, OutputScale, Radial, Scaling, choose_knees, warp

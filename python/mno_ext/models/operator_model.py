@@ -14,6 +14,7 @@ from . import calls, contracted, derivatives, hyperparameters, pipeline
 from .configuration import read_config
 from .encodings import Periodicity, harmonics
 from .networks import MLP, ConvBranch
+from .one_sample import memory
 from .pattern import Pattern
 from .surrogate import Surrogate
 from .unfused import Unfused
@@ -279,6 +280,10 @@ class OperatorModel(pipeline.Factorized):
         *,
         standardized: bool = False,
     ) -> Tensor:
+        if target is None and mask is None and not standardized:
+            found = memory.predict(self, alpha, u, x)
+            if found is not None:
+                return found
         like = self._like()
         leading = self._check_call(alpha, u, x, like.device, standardized)
         points, channels = x.shape[-2], self.channels or 1

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..schema import ROLES, Schema
 from . import calls, forward_mode, hyperparameters
 from .configuration import read_config
+from .one_sample import memory
 from .precision import check_precision
 from .records import Accuracy, Bands, Seen, TaskStatistics
 from .scaling import Float64Buffers, OutputScale, Scaling
@@ -113,6 +114,10 @@ class Surrogate(nn.Module):
             mask: boolean (..., J), the points that count. The output is zero at the others.
             standardized: take and return the units of `scaling` instead of physical ones.
         """
+        if target is None and mask is None and not standardized:
+            found = memory.predict(self, alpha, u, x)
+            if found is not None:
+                return found
         like = self._like()
         leading = self._check_call(alpha, u, x, like.device, standardized)
         count, points = math.prod(leading), x.shape[-2]

@@ -13,7 +13,7 @@ from .covariance import BLENDS, PER_COLUMN, PER_FACTOR, cholesky, gram, kernel, 
 from .trunk import MeshTrunk
 
 # Bounds on the logarithm of a run's size, and on a standardized output with a logarithmic scale.
-_LARGEST_LOG = 60.0
+LARGEST_LOG = 60.0
 _VALUES = 1 << 20  # in the kernels of one piece of a batch
 
 
@@ -168,11 +168,11 @@ class KernelMNO(Surrogate):
     def decode(self, coefficients: Tensor, x: Tensor) -> Tensor:
         """Standardized outputs (B, J, C) at standardized points (1 or B, J, d)."""
         count = self.channels or 1
-        sizes = coefficients[:, None, :count, 0].clamp(-_LARGEST_LOG, _LARGEST_LOG).exp()
+        sizes = coefficients[:, None, :count, 0].clamp(-LARGEST_LOG, LARGEST_LOG).exp()
         y = self.trunk(coefficients[..., 1:], x) * sizes - self.trunk.offsets
         if self.scaling is None or (knee := self.scaling.y.knee) is None:
             return y
-        bound = torch.where(knee > 0, _LARGEST_LOG / self.scaling.y.scale, 1e300)
+        bound = torch.where(knee > 0, LARGEST_LOG / self.scaling.y.scale, 1e300)
         return y.minimum(bound).maximum(-bound)
 
     @torch.no_grad()
@@ -185,7 +185,7 @@ class KernelMNO(Surrogate):
         total = inputs.new_zeros(len(inputs), count)
         for variances, noise, left in self.branches.posteriors(inputs, full=False):
             total += (left + noise)[:, None] * variances[:count]
-        return total.sqrt() * self.branches(inputs)[:, :count, 0].clamp(max=_LARGEST_LOG).exp()
+        return total.sqrt() * self.branches(inputs)[:, :count, 0].clamp(max=LARGEST_LOG).exp()
 
     @torch.no_grad()
     def covariance(self, alpha: Tensor | None, u: Tensor | None) -> Tensor:

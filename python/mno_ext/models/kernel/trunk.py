@@ -45,6 +45,17 @@ class MeshTrunk(Float64Buffers):
     def at_nodes(self, coefficients: Tensor) -> Tensor:
         return _combined(self.table, coefficients)
 
+    def stencil_at(self, x: Tensor) -> Stencil:
+        """For plain points (1, J, d). Points that are all nodes need no neighbours."""
+        index = torch.arange(x.shape[1]) if x[0].equal(self.nodes) else self._node_numbers(x)
+        if index is None:
+            return self._stencil(x)
+        return Stencil(index[None, :, None], torch.ones_like(x[..., :1]))
+
+    def _node_numbers(self, x: Tensor) -> Tensor | None:
+        index = nearest(self.nodes[None], x, 1).flatten()
+        return index if ((self.nodes[index] - x[0]).abs() <= _SAME).all() else None
+
     def _stencil(self, x: Tensor) -> Stencil:
         nodes, x = self.nodes[None] * self.metric, x * self.metric
         if len(self.factors) == 1:
@@ -59,9 +70,9 @@ class MeshTrunk(Float64Buffers):
             return self.table
         last, mode = self._last, torch.is_inference_mode_enabled()
         if last is None or last[0].is_inference() > mode or not x.equal(last[0].to(x)):
-            index = nearest(self.nodes[None], x, 1).flatten()
-            are_nodes = bool(((self.nodes[index] - x[0]).abs() <= _SAME).all())
-            last = self._last = x.clone(), self.table[index] if are_nodes else self._interpolated(x)
+            index = self._node_numbers(x)
+            table = self._interpolated(x) if index is None else self.table[index]
+            last = self._last = x.clone(), table
         return last[1].to(x.device)
 
     def _interpolated(self, x: Tensor) -> Tensor:
