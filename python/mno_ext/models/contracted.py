@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..ops.reference import features
 from . import pipeline
 from .pipeline import Factorized
 
@@ -15,7 +16,7 @@ def response(model: Factorized, u: Tensor | None, x: Tensor) -> Callable[[Tensor
 
     DeepONet-C has no l. There a call costs its one branch, and only the trunk is saved.
     """
-    count, channels, (p, h, _) = len(x if u is None else u), model.channels or 1, model.factors
+    count, channels, h = len(x if u is None else u), model.channels or 1, model.factors[1]
     x, layers, frequencies, head = pipeline.trunk(model, x, torch.float64)
     with ops.backend("reference"):
         if model.alpha_branch is None:
@@ -23,8 +24,7 @@ def response(model: Factorized, u: Tensor | None, x: Tensor) -> Callable[[Tensor
             weights = pipeline.contract(model, [left], [right], head)[0]
         else:
             inputs = pipeline.branch(model, "u_branch", None if u is None else u[None], h, head)
-            weights = pipeline.contract(model, [torch.eye(p).to(head)[None]], inputs, head)
-            weights = weights[0].transpose(0, 1)
+            weights = _weights(model, inputs, head)
         weights = weights.expand(count, -1, -1).unflatten(-1, (channels, -1))
         raw = ops.point_stage(
             *(x, weights.reshape(len(x), -1, *weights.shape[2:]), layers),
@@ -43,3 +43,20 @@ def response(model: Factorized, u: Tensor | None, x: Tensor) -> Callable[[Tensor
         return raw.transpose(0, 1).unflatten(-1, (-1, channels))
 
     return outputs
+
+
+def _weights(model: Factorized, inputs: list[Tensor], head: Tensor) -> Tensor:
+    """The coefficients (I, P, size) that each entry of l(alpha) multiplies."""
+    ranks = model.factors
+    if model.pattern is None:
+        identity = torch.eye(ranks[0]).to(head)[None]
+        return pipeline.contract(model, [identity], inputs, head)[0].transpose(0, 1)
+    # The identity would take every non-zero through all P of its rows.
+    indices = model.pattern.indices
+    values = features(inputs, model.activation)[0][:, indices[1]]
+    values = values if model.theta is None else values * model.theta
+    matrices = (
+        torch.sparse_coo_tensor(indices[::2], each, ranks[::2], check_invariants=False)
+        for each in values
+    )
+    return torch.stack([matrix @ head for matrix in matrices])
