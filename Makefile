@@ -28,8 +28,7 @@ demo: $(VENV)/package-$(DEMO_CUDA).stamp
 	$(BIN)/mno demo
 
 test: develop
-	OMP_NUM_THREADS=1 $(PYTEST) -m "not serial" -n auto --maxprocesses 8 --dist worksteal
-	$(PYTEST) -m serial
+	OMP_NUM_THREADS=1 $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
 lint: develop
 	$(BIN)/ruff check

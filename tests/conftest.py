@@ -1,4 +1,4 @@
-"""Marks the tests that `make test` runs alone, after the others, and finds the public data."""
+"""Keeps the fits in the tests short, and finds the public data."""
 
 import os
 import re
@@ -8,9 +8,6 @@ import pytest
 
 from mno_ext.training.options import Options
 from named_cases import mno_shell  # noqa: F401
-
-# Their budget is wall-clock time.
-SERIAL = {Path(__file__).parent / "cli" / "test_burgers.py"}
 
 # These test how one network is trained and used, so in them the default model is the separable one.
 ON_ONE_NETWORK = re.compile(
@@ -29,13 +26,6 @@ def _one_network(request):
                 Options, "narrow", lambda _, model: "separable" if model == "auto" else model
             )
         yield
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path in SERIAL:
-            item.add_marker(pytest.mark.serial)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What `mno predict` takes, and how its rows are matched to those of its input."""
 
 import json
+import shutil
 
 import netCDF4
 import numpy as np
@@ -29,10 +30,16 @@ def assert_predicted(table):
 
 
 @pytest.fixture
-def trained(mno_shell):
+def trained(mno_shell, tmp_path_factory):
+    """The first test trains the model, and the others get a copy."""
+    kept = tmp_path_factory.getbasetemp() / "trained on cooling"
+    if kept.exists():
+        shutil.copytree(kept, ".", dirs_exist_ok=True)
+        return mno_shell
     cooling(70, 0).to_csv("a.csv", index=False, sep=";", decimal=",")
     mno_shell("convert a.csv --alpha nu --x x t --y temp --delimiter ; --out data.npz")
     mno_shell.train("data.npz", 20, "--coverage 0.9")
+    shutil.copytree(".", kept)
     return mno_shell
 
 
