@@ -102,24 +102,33 @@ class Gated {
     Index start;
     int count;
 
-    // An entry of a field, or of the sum of two, with zeros for padding and for a null field.
-    MNO_DEVICE float read(const float* field, const float* more, int point, int channel) const {
-      if (point >= count || channel >= s.channels) return 0;
-      const Index at = start + channel * s.points + point;
-      return (field ? field[at] : 0.0f) + (more ? more[at] : 0.0f);
+    MNO_DEVICE bool holds(int point, int channel) const {
+      return (point < count) & (channel < s.channels);
     }
-    MNO_DEVICE void stage(Rows tile, const float* field, const float* more = nullptr) const {
+    MNO_DEVICE Index at(int point, int channel) const { return start + channel * s.points + point; }
+
+    // An entry of the sum of some fields, with zeros for padding and for a null field.
+    template <class... Fields>
+    MNO_DEVICE float read(int point, int channel, Fields... fields) const {
+      return (load_if(holds(point, channel) & (fields != nullptr), fields + at(point, channel)) +
+              ...);
+    }
+    template <class... Fields>
+    MNO_DEVICE void stage(Rows tile, Fields... fields) const {
       tile.template fill<kPoints, kThreads, true>(
-          [&](int point, int channel) { return read(field, more, point, channel); });
+          [&](int point, int channel) { return read(point, channel, fields...); });
     }
-    // The residual comes from global memory, since the tiles may hold it rounded.
-    MNO_DEVICE void write(float* to, const Values& sum, const float* residual = nullptr,
-                          const float* more = nullptr) const {
+    // The residuals come from global memory, since the tiles may hold them rounded.
+    template <class... Fields>
+    MNO_DEVICE void write(float* to, Values sum, Fields... residuals) const {
       const int top = opaque(sum.row(0)), left = opaque(sum.column(0));
+      const auto channel = [&](int j) { return left + spread<Math::kColumnRun, 4>(0, j); };
+      if constexpr (sizeof...(Fields) > 0) {
+        Values::each(
+            [&](int i, int j) { sum.v[i][j] += read(top + 8 * i, channel(j), residuals...); });
+      }
       Values::each([&](int i, int j) {
-        const int point = top + 8 * i, channel = left + spread<Math::kColumnRun, 4>(0, j);
-        if (point >= count || channel >= s.channels) return;
-        to[start + channel * s.points + point] = sum.v[i][j] + read(residual, more, point, channel);
+        store_if(holds(top + 8 * i, channel(j)), to + at(top + 8 * i, channel(j)), sum.v[i][j]);
       });
     }
   };
@@ -130,8 +139,7 @@ class Gated {
       const float* from = up ? s.up + quarter(s, i) : s.down;
       const int rows = up ? s.hidden : s.channels, columns = up ? s.channels : s.hidden;
       const int pitch = up ? 2 * columns : columns;
-      weights(i).template fill<kWidth, kThreads>(
-          [&](int r, int c) { return r < rows && c < columns ? from[r * pitch + c] : 0.0f; });
+      weights(i).template fill<kWidth, kThreads>(padded(from, rows, columns, pitch));
     }
   }
 
@@ -139,10 +147,12 @@ class Gated {
   static MNO_DEVICE Values side(const GatedBlock& s, Index sample, int which) {
     Values sum = values();
     const float* shifts = s.shifts + (2 * sample + which) * s.hidden;
-    Values::each(
-        [&](int i, int j) { sum.v[i][j] = sum.column(j) < s.hidden ? shifts[sum.column(j)] : 0; });
-    sum.template multiply<Along::kDepth>(points(kH), weights(2 * which), depth());
-    sum.template multiply<Along::kDepth>(points(kG), weights(2 * which + 1), depth());
+    Values::each([&](int i, int j) {
+      sum.v[i][j] = i ? sum.v[0][j] : load_if(sum.column(j) < s.hidden, shifts + sum.column(j));
+    });
+    MNO_UNROLL_BY(1) for (int input = kH; input <= kG; ++input) {
+      sum.template multiply<Along::kDepth>(points(input), weights(2 * which + input), depth());
+    }
     return sum;
   }
 
@@ -182,8 +192,9 @@ class Gated {
     of_weights[kDown].template multiply<Along::kOuter>(points(kUpstream), points(kGated), kPoints);
     const auto pull_back = [](int input) {
       Values sum = values();
-      sum.template multiply<Along::kOuter>(points(kOfP), weights(input), depth());
-      sum.template multiply<Along::kOuter>(points(kOfQ), weights(2 + input), depth());
+      MNO_UNROLL_BY(1) for (int i = 0; i < 2; ++i) {
+        sum.template multiply<Along::kOuter>(points(kOfP + i), weights(2 * i + input), depth());
+      }
       return sum;
     };
     place.write(s.out, pull_back(kH), s.upstream, s.more_upstream);

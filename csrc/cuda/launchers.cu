@@ -9,11 +9,12 @@ namespace {
 using Math = MNO_MATH;
 
 // A narrow head comes with many points, so its tiles are large, for the most products per load.
-// A matrix head often has few, and small tiles spread them over the multiprocessors.
+// A matrix head often has few, and small tiles spread them over the multiprocessors. Below 16
+// points a tile would take no less time, which then goes into reading the weights.
 template <int kWidth>
 using Narrow = Shape<Math, kWidth, true, 64, 32, 32, kWidth == 64 ? 2 : 1>;
 template <int kWidth>
-using Matrix = Shape<Math, kWidth, false, 32, 32, kWidth == 256 ? 32 : 16, kWidth == 64 ? 2 : 1>;
+using Matrix = Shape<Math, kWidth, false, 16, 16, kWidth == 64 ? 16 : 32, kWidth == 256 ? 1 : 2>;
 
 struct Plan {
   void (*kernel)(NetworkParameters);
@@ -21,24 +22,19 @@ struct Plan {
   Layout layout;
 };
 
-// What the networks of one launch need between them.
-struct Needs {
-  int width = 0, depth = 0;
-  bool backward = true, narrow_input = false, narrow_head = false;
-};
-
 template <class S>
 Plan plan_as(const Needs& needs, const Gpu& gpu) {
   const auto plan = [&](bool resident) {
-    const Layout layout = make_layout<S>(needs.depth, needs.backward, needs.narrow_input, resident);
+    const Layout layout = make_layout<S>(needs, resident);
     return Plan{network_kernel<S>,
                 S::kThreads,
                 S::kPoints,
                 S::kWidth,
-                gpu.blocks_per_multiprocessor(network_kernel<S>, S::kThreads, layout.bytes),
+                lesser(gpu.blocks_per_multiprocessor(network_kernel<S>, S::kThreads, layout.bytes),
+                       S::kBlocks),
                 layout};
   };
-  if (S::kPanelDepth == S::kWidth) {
+  if (S::kWholeLayers) {
     const Plan resident = plan(true);
     if (resident.blocks_per_multiprocessor > 0) return resident;
   }
@@ -57,12 +53,13 @@ Plan make_plan(const Needs& needs, const Gpu& gpu) {
 }
 
 Plan make_plan(const std::vector<Network>& networks, const Gpu& gpu) {
-  Needs needs{0, 0, networks[0].backward, true,
-              networks.size() == 1 && networks[0].rows() <= kNarrow};
+  Needs needs{
+      0,     0,    networks[0].backward, networks.size() == 1 && networks[0].rows() <= kNarrow,
+      false, false};
   for (const Network& net : networks) {
     for (int l = 0; l < net.depth; ++l) needs.width = greater(needs.width, net.layers[l].outputs);
     needs.depth = greater(needs.depth, net.depth);
-    needs.narrow_input = needs.narrow_input && narrow_input(net);
+    (narrow_input(net) ? needs.narrow_input : needs.wide_input) = true;
     if (net.rows() > INT32_MAX / 2)
       throw std::length_error("mno_ext: the batch is too large; split it");
   }
@@ -77,7 +74,7 @@ bool fits(int width, int depth, int device) {
   return width <= 256 && depth <= kMaxDepth &&
          (width <= 64    ? make_layout<Matrix<64>>
           : width <= 128 ? make_layout<Matrix<128>>
-                         : make_layout<Matrix<256>>)(depth, true, false, false)
+                         : make_layout<Matrix<256>>)({width, depth}, false)
                  .bytes <= Gpu(device).shared_per_block;
 }
 

@@ -39,7 +39,9 @@ struct Block {
     return reinterpret_cast<float*>(shared_memory() + offset);
   }
 
-  // The vectors of `vector_count`, and a sum for the gradient of each from each row of warps.
+  MNO_DEVICE bool narrow_input() const { return S::kNarrowInput && job.narrow_input; }
+
+  // The layout's vectors, and a sum for the gradient of each from each row of warps.
   MNO_DEVICE int input_vector(int i) const { return net.depth + i; }
   MNO_DEVICE int head_vector(int r) const { return net.depth + kNarrow + r; }
   MNO_DEVICE float* vector(int i) const { return floats(layout.vectors) + i * kWidth; }
@@ -60,12 +62,10 @@ struct Block {
     return total;
   }
 
-  // Copies the corner of a (rows, columns) matrix into a panel, and pads it with zeros.
   template <int kRows, int kColumns>
   static MNO_DEVICE void stage(Tile<Math, kColumns> panel, const float* from, Index pitch, int rows,
                                int columns) {
-    panel.template fill<kRows, kThreads>(
-        [&](int r, int c) { return r < rows && c < columns ? from[r * pitch + c] : 0.0f; });
+    panel.template fill<kRows, kThreads>(padded(from, rows, columns, pitch));
   }
 
   // A block of weights: at most kWidth rows and columns of a layer or of the head.
@@ -90,21 +90,32 @@ struct Block {
   // block must have finished writing `input`, though it need not have met at a barrier since.
   template <Along kAlong>
   MNO_DEVICE void apply(Values& to, Activations input, const Weights& w) {
-    constexpr bool kForward = kAlong == Along::kDepth, kWhole = S::kPanelDepth == kWidth;
-    constexpr int kRows = kForward ? kWidth : S::kPanelDepth;
-    constexpr int kColumns = kForward ? S::kPanelDepth : kWidth;
+    constexpr bool kForward = kAlong == Along::kDepth;
+    constexpr int kStep = S::kPanelDepth, kRows = kForward ? kWidth : kStep;
+    using Panel = Tile<Math, kForward ? kStep : kWidth>;
     const int depth = kForward ? w.columns : w.rows;
-    const Tile<Math, kColumns> panel(w.panel < 0 ? shared_memory() + layout.transient_panel
-                                                 : resident_panel(w.panel));
-    MNO_UNROLL_BY(1) for (int k = 0; k < (kWhole ? 1 : depth); k += S::kPanelDepth) {
-      if (w.panel < 0 && !(kWhole && staged == w.corner)) {
+    const Panel panel(w.panel < 0 ? shared_memory() + layout.transient_panel
+                                  : resident_panel(w.panel));
+    if constexpr (S::kWholeLayers) {
+      if (w.panel < 0 && staged != w.corner) {
         barrier();
-        stage<kRows>(panel, w.corner + (kForward ? k : k * w.pitch), w.pitch,
-                     w.rows - (kForward ? 0 : k), w.columns - (kForward ? k : 0));
-        staged = w.corner;
+        stage<kRows>(panel, staged = w.corner, w.pitch, w.rows, w.columns);
       }
       barrier();  // the input and the panel are complete
-      to.template multiply<kAlong>(input, panel, lesser(depth - k, S::kPanelDepth), k);
+      to.template multiply<kAlong>(input, panel, depth);
+    } else {
+      // Each panel travels from global memory while the one before it is multiplied.
+      MNO_UNROLL_BY(1) for (int k = 0;; k += kStep) {
+        const int rows = w.rows - (kForward ? 0 : k), columns = w.columns - (kForward ? k : 0);
+        typename Panel::template Batch<kRows, kThreads> next;
+        next.fetch(padded(w.corner + (kForward ? k : k * w.pitch), rows, columns, w.pitch));
+        if (k > 0)
+          to.template multiply<kAlong>(input, panel, lesser(depth - k + kStep, kStep), k - kStep);
+        if (k >= depth) break;
+        barrier();
+        next.store(panel);
+        barrier();
+      }
     }
   }
 

@@ -23,19 +23,19 @@ struct OutputRow {
 
   MNO_DEVICE Index at(int j) const { return (first + j) * net.channels + c; }
   MNO_DEVICE bool counts(int j) const { return !net.mask || net.mask[first + j]; }
-  MNO_DEVICE float given(int j) const {
-    return net.y ? 0.0f : (net.target ? net.target : net.upstream)[at(j)];
+  MNO_DEVICE const float* given(int j) const {
+    return (net.target ? net.target : net.upstream) + at(j);
   }
 
   // Clips, then writes or compares the output at point j. Returns the gradient of `raw`.
-  MNO_DEVICE float finish(int j, float raw, float given, float norm, float& squares) const {
+  MNO_DEVICE float finish(int j, float raw, float norm, float& squares) const {
     const Activated<float> y = channel(raw);
     const bool counted = counts(j);
     if (net.y) {
       net.y[at(j)] = counted ? y.value : 0.0f;
       return 0;
     }
-    float gradient = !counted ? 0.0f : net.target ? y.value - given : given;
+    float gradient = !counted ? 0.0f : net.target ? y.value - *given(j) : *given(j);
     if (net.target) {
       squares += gradient * gradient;
       gradient *= 2 * norm;
@@ -63,12 +63,12 @@ struct NarrowHead {
   MNO_DEVICE void begin_item() const {
     const Linear<const float> head = b.net.head.values.from_row(b.item.group * rows());
     barrier();
-    for (int i = thread_index(); i < rows() * kWidth; i += S::kThreads) {
+    MNO_UNROLL_BY(1) for (int i = thread_index(); i < rows() * kWidth; i += S::kThreads) {
       const int r = i / kWidth, column = i % kWidth;
       b.vector(b.head_vector(r))[column] =
           column < b.net.head.inputs ? head.weight[r * head.pitch + column] : 0.0f;
     }
-    for (int i = thread_index(); i < rows() * kPoints; i += S::kThreads) {
+    MNO_UNROLL_BY(1) for (int i = thread_index(); i < rows() * kPoints; i += S::kThreads) {
       bias_sums(i / kPoints)[i % kPoints] = 0;
     }
     barrier();
@@ -89,7 +89,7 @@ struct NarrowHead {
         const OutputRow row(b.net, b.item.group, r, b.point);
         float raw = *b.net.head.values.from_row(b.item.group * rows() + r).bias;
         MNO_UNROLL for (int w = 0; w < S::kWarpColumns; ++w) raw += dots(r, w)[j];
-        gradient = row.finish(j, raw, row.given(j), norm, squares);
+        gradient = row.finish(j, raw, norm, squares);
       }
       gradients(r)[j] = gradient;
       bias_sums(r)[j] += gradient;
@@ -111,12 +111,12 @@ struct NarrowHead {
     if (!b.net.backward) return;
     const Linear<float> to = b.net.head.part(b.item.point_split).from_row(b.item.group * rows());
     barrier();
-    for (int i = thread_index(); i < rows() * kWidth; i += S::kThreads) {
+    MNO_UNROLL_BY(1) for (int i = thread_index(); i < rows() * kWidth; i += S::kThreads) {
       const int r = i / kWidth, column = i % kWidth;
       const float sum = b.take_sum(b.head_vector(r), column);
       if (column < b.net.head.inputs) to.weight[r * to.pitch + column] = sum;
     }
-    for (int r = warp_index(); r < rows(); r += S::kWarps) {
+    MNO_UNROLL_BY(1) for (int r = warp_index(); r < rows(); r += S::kWarps) {
       float sum = 0;
       for (int j = lane_index(); j < kPoints; j += kWarp) sum += bias_sums(r)[j];
       sum = warp_sum(sum);
@@ -149,27 +149,23 @@ struct MatrixHead {
       const Linear<const float> head = net.head.values.from_row(first);
       const typename Block<S>::Weights weights{head.weight, head.pitch, rows, net.head.inputs};
 
-      // Where there are registers to spare, the targets' loads overlap the product.
-      constexpr bool kEarly = S::kWidth < 256;
-      Values y = b.zeros(), given = b.zeros();
-      MNO_UNROLL for (int j = 0; j < Values::kColumns; ++j) {
-        if (y.column(j) >= rows) continue;
-        const OutputRow output(net, b.item.group, row + y.column(j), b.point);
-        const float bias = head.bias[y.column(j) * head.bias_pitch];
-        MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) {
-          y.v[i][j] = bias;
-          if (kEarly && y.row(i) < b.count) given.v[i][j] = output.given(y.row(i));
-        }
+      // The biases and targets travel to L1 during the product.
+      static_assert(S::kThreads >= S::kWidth);
+      if (const int r = thread_index(); r < rows) {
+        const OutputRow output(net, b.item.group, row + r, b.point);
+        prefetch(head.bias + r * head.bias_pitch);
+        if (!net.y) prefetch(output.given(0)), prefetch(output.given(b.count - 1));
       }
+      Values y = b.zeros();
       b.template apply<Along::kDepth>(y, activations, weights);
-      MNO_UNROLL for (int j = 0; j < Values::kColumns; ++j) {
-        const OutputRow output(net, b.item.group, row + y.column(j), b.point);
+      y.each_column([&](int r, float (&column)[Values::kRows]) {
+        const OutputRow output(net, b.item.group, row + r, b.point);
+        const float bias = load_if(r < rows, head.bias + r * head.bias_pitch);
         MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) {
-          const bool inside = y.column(j) < rows && y.row(i) < b.count;
-          if (!kEarly && inside) given.v[i][j] = output.given(y.row(i));
-          y.v[i][j] = inside ? output.finish(y.row(i), y.v[i][j], given.v[i][j], norm, squares) : 0;
+          const bool inside = r < rows && y.row(i) < b.count;
+          column[i] = inside ? output.finish(y.row(i), column[i] + bias, norm, squares) : 0;
         }
-      }
+      });
       if (!net.backward) continue;
 
       const Linear<float> to = net.head.part(b.item.point_split).from_row(first);

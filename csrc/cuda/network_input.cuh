@@ -35,7 +35,7 @@ struct Input {
   // Writes `columns` features from `from` on, with zeros as far as a product may read.
   MNO_DEVICE void write_features(typename B::Activations to, int from, int columns) const {
     const int dim = b.net.dim;
-    if (!b.net.frequency_count) {
+    if (!S::kNarrowHead && !b.net.frequency_count) {  // a branch's long rows
       return B::template stage<S::kPoints>(to, b.net.x + first() + from, dim, b.count, columns);
     }
     const int row = thread_index() % S::kPoints, end = round_up(columns, kDepthStep);
@@ -49,68 +49,42 @@ struct Input {
     }
   }
 
-  // Adds the first layer's weights times the features to z.
-  MNO_DEVICE void forward(Values& z) const {
-    const int inputs = b.job.layers[0].inputs;
-    if (b.job.narrow_input) {
-      MNO_UNROLL_BY(1) for (int d = 0; d < inputs; ++d) {
-        float weights[Values::kColumns], x[Values::kRows];
-        z.columns_of(b.vector(b.input_vector(d)), weights);
-        MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) x[i] = coordinates(z.row(i))[d];
-        z.each([&](int i, int j) { z.v[i][j] += x[i] * weights[j]; });
-      }
-      return;
-    }
-    MNO_UNROLL_BY(1) for (int from = 0; from < inputs; from += S::kWidth) {
-      const auto weights = b.weights(0, from);
-      barrier();
-      write_features(b.tile(0), from, weights.columns);
-      b.template apply<Along::kDepth>(z, b.tile(0), weights);
+  // Adds a narrow first layer's weights times x to z.
+  MNO_DEVICE void narrow_forward(Values& z) const {
+    MNO_UNROLL_BY(1) for (int d = 0; d < b.net.dim; ++d) {
+      float weights[Values::kColumns], x[Values::kRows];
+      z.columns_of(b.vector(b.input_vector(d)), weights);
+      MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) x[i] = coordinates(z.row(i))[d];
+      z.each([&](int i, int j) { z.v[i][j] += x[i] * weights[j]; });
     }
   }
 
-  MNO_DEVICE void backward(const Values& delta, Index worker, bool add) const {
-    const Layer& layer = b.job.layers[0];
-    if (b.job.narrow_input) {
-      MNO_UNROLL_BY(1) for (int d = 0; d < layer.inputs; ++d) {
-        float x[Values::kRows];
-        MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) x[i] = coordinates(delta.row(i))[d];
-        b.add_column_sums(b.input_vector(d), delta, [&](int i) { return x[i]; });
-      }
-      return;
-    }
-    const Linear<float> gradient = layer.part(worker);
-    MNO_UNROLL_BY(1) for (int from = 0; from < layer.inputs; from += S::kWidth) {
-      const auto weights = b.weights(0, from);
-      barrier();
-      if (from == 0) delta.store(b.tile(0));
-      write_features(b.tile(1), from, weights.columns);
-      barrier();
-      b.weight_gradient(b.tile(0), b.tile(1), gradient.weight + from, gradient.pitch, weights.rows,
-                        weights.columns, add);
-      if (!b.net.x_gradient) continue;
-      Values of_features = b.zeros();
-      b.template apply<Along::kOuter>(of_features, b.tile(0), weights);
-      write_x_gradient(of_features, from, weights.columns);
+  MNO_DEVICE void narrow_backward(const Values& delta) const {
+    MNO_UNROLL_BY(1) for (int d = 0; d < b.net.dim; ++d) {
+      float x[Values::kRows];
+      MNO_UNROLL for (int i = 0; i < Values::kRows; ++i) x[i] = coordinates(delta.row(i))[d];
+      b.add_column_sums(b.input_vector(d), delta, [&](int i) { return x[i]; });
     }
   }
 
+  // From the gradient of `columns` features, from `from` on.
   MNO_DEVICE void write_x_gradient(const Values& g, int from, int columns) const {
     const Network& net = b.net;
     const int dim = net.dim;
     float* to = net.x_gradient + b.item.row_split * net.groups * net.points * dim + first();
     if (!net.frequency_count) {
       g.each([&](int i, int j) {
-        if (g.row(i) < b.count && g.column(j) < columns) {
-          to[Index{g.row(i)} * dim + from + g.column(j)] = g.v[i][j];
-        }
+        store_if((g.row(i) < b.count) & (g.column(j) < columns),
+                 to + Index{g.row(i)} * dim + from + g.column(j), g.v[i][j]);
       });
       return;
     }
-    g.store(b.tile(1));  // the barrier in `apply` has freed it
+    barrier();
+    g.store(b.tile(1));
     barrier();
     const int row = thread_index() % S::kPoints;
     if (row >= b.count) return;
+    MNO_UNROLL_BY(1)
     for (int i = thread_index() / S::kPoints; i < dim; i += S::kThreads / S::kPoints) {
       float total = from ? to[Index{row} * dim + i] : 0.0f;
       MNO_UNROLL_BY(1) for (int c = 0; c < columns; ++c) {

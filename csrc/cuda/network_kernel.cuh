@@ -44,11 +44,11 @@ class NetworkWorker {
         forward(values, slopes);
         head.apply(values, norm, squares);
         if (net_.backward) backward(values, slopes);
-        if (++tiles_ % kTilesPerFlush == 0) flush_registers();
+        const bool last = i + 1 == end && b_.point + b_.count == b_.item.point_end;
+        if (++tiles_ % kTilesPerFlush == 0 || last) flush(first_, 1), flush(second_, 2);
       }
       head.end_item();
     }
-    if (tiles_ % kTilesPerFlush) flush_registers();
     barrier();
     if (net_.backward) write_sums();
     if (net_.loss) write_loss(squares * norm);
@@ -59,21 +59,22 @@ class NetworkWorker {
 
   MNO_DEVICE void load_constants() {
     const int depth = net_.depth;
-    for (int i = thread_index(); i < vector_count(depth) * S::kWidth; i += S::kThreads) {
+    MNO_UNROLL_BY(1)
+    for (int i = thread_index(); i < b_.layout.vector_count * S::kWidth; i += S::kThreads) {
       const int v = i / S::kWidth, column = i % S::kWidth;
       const Layer& layer = job_.layers[v < depth ? v : 0];
       float value = 0;
       if (column < layer.outputs) {
         if (v < depth) {
           value = layer.values.bias[column];
-        } else if (job_.narrow_input && v - depth < layer.inputs) {
+        } else if (b_.narrow_input() && v - depth < layer.inputs) {
           value = layer.values.weight[column * layer.values.pitch + v - depth];
         }
       }
       b_.vector(v)[column] = value;
       for (int w = 0; w < S::kWarpRows; ++w) b_.sums(v)[w * S::kWidth + column] = 0;
     }
-    if constexpr (S::kPanelDepth == S::kWidth) {
+    if constexpr (S::kWholeLayers) {
       MNO_UNROLL_BY(1) for (int l = 1; l < depth && b_.layout.resident; ++l) {
         const auto w = b_.weights(l);
         B::template stage<S::kWidth>(typename B::Activations(b_.resident_panel(w.panel)), w.corner,
@@ -101,40 +102,66 @@ class NetworkWorker {
     z.each([&](int i, int j) { z.v[i][j] = bias[j]; });
   }
 
+  // The passes take the first layer kWidth inputs at a time, and the others whole, all in one loop:
+  // each copy of a product or of the activations adds a tenth to nvcc's time.
+  MNO_DEVICE int next_inputs(int l, int from) const {
+    return l == 0 && from + S::kWidth < job_.layers[0].inputs ? from + S::kWidth : 0;
+  }
+
   // Ends with the last hidden layer's activations and slopes.
   MNO_DEVICE void forward(Values& values, Values& slopes) {
+    const Input<S> first{b_};
+    const bool fresh_tile = net_.backward && keeps_activations();
     start_at_bias(values, 0);
-    Input<S>{b_}.forward(values);
-    MNO_UNROLL_BY(1) for (int l = 1; l < net_.depth; ++l) {
-      const bool fresh_tile = net_.backward && keeps_activations();
-      const auto operand = b_.tile(fresh_tile ? l : 0);
-      if (l == 1 || !fresh_tile) barrier();  // the last reader of these tiles is done
-      if (net_.backward && !keeps_activations()) values.store(b_.tile(l));
-      Values unused = B::zeros();
-      b_.activate(values, unused);
-      values.store(operand);
+    MNO_UNROLL_BY(1) for (int l = 0, from = 0;;) {
+      if (l == 0 && b_.narrow_input()) {
+        first.narrow_forward(values);
+      } else {
+        const auto weights = b_.weights(l, from);
+        if (l == 0) {
+          barrier();
+          first.write_features(b_.tile(0), from, weights.columns);
+        }
+        b_.template apply<Along::kDepth>(values, b_.tile(fresh_tile ? l : 0), weights);
+        if ((from = next_inputs(l, from))) continue;
+      }
+      const bool last = ++l == net_.depth;
+      if (!last && (l == 1 || !fresh_tile)) barrier();  // the last reader of these tiles is done
+      if (!last && net_.backward && !keeps_activations()) values.store(b_.tile(l));
+      b_.activate(values, slopes);
+      if (last) break;
+      values.store(b_.tile(fresh_tile ? l : 0));
       start_at_bias(values, l);
-      b_.template apply<Along::kDepth>(values, operand, b_.weights(l));
     }
-    b_.activate(values, slopes);
   }
 
   // Starts with the gradient of the last hidden layer's activations.
   MNO_DEVICE void backward(Values& delta, Values& slopes) {
-    MNO_UNROLL_BY(1) for (int l = net_.depth - 1;; --l) {
-      delta.each([&](int i, int j) { delta.v[i][j] *= slopes.v[i][j]; });
-      b_.add_column_sums(l, delta, [](int) { return 1.0f; });
-      if (l == 0) break;
+    const Input<S> first{b_};
+    MNO_UNROLL_BY(1) for (int l = net_.depth - 1, from = 0; l >= 0; l -= from == 0) {
+      if (from == 0) {
+        delta.each([&](int i, int j) { delta.v[i][j] *= slopes.v[i][j]; });
+        b_.add_column_sums(l, delta, [](int) { return 1.0f; });
+      }
+      if (l == 0 && b_.narrow_input()) return first.narrow_backward(delta);
 
-      const auto input = b_.tile(l);
+      const auto input = b_.tile(greater(l, 1));
+      const auto weights = b_.weights(l, from);
       barrier();  // the last reader of tile 0 is done
-      delta.store(b_.tile(0));
-      delta.load(input);
-      b_.activate(delta, slopes);
-      if (!keeps_activations()) delta.store(input);
+      if (from == 0) delta.store(b_.tile(0));
+      if (l > 0) {
+        delta.load(input);
+        b_.activate(delta, slopes);
+        if (!keeps_activations()) delta.store(input);
+      } else {
+        first.write_features(input, from, weights.columns);
+      }
       delta = B::zeros();
-      const auto weights = b_.weights(l);
-      b_.template apply<Along::kOuter>(delta, b_.tile(0), weights);
+      if (l > 0 || net_.x_gradient) {
+        b_.template apply<Along::kOuter>(delta, b_.tile(0), weights);
+      } else {
+        barrier();
+      }
 
       if (S::kLayersInRegisters >= 1 && l == 1) {
         first_.template multiply<Along::kOuter>(b_.tile(0), input, S::kPoints);
@@ -142,11 +169,12 @@ class NetworkWorker {
         second_.template multiply<Along::kOuter>(b_.tile(0), input, S::kPoints);
       } else {
         const Linear<float> to = job_.layers[l].part(worker_);
-        b_.weight_gradient(b_.tile(0), input, to.weight, to.pitch, weights.rows, weights.columns,
-                           tiles_ > 0);
+        b_.weight_gradient(b_.tile(0), input, to.weight + from, to.pitch, weights.rows,
+                           weights.columns, tiles_ > 0);
       }
+      if (l == 0 && net_.x_gradient) first.write_x_gradient(delta, from, weights.columns);
+      from = next_inputs(l, from);
     }
-    Input<S>{b_}.backward(delta, worker_, tiles_ > 0);
   }
 
   MNO_DEVICE void flush(Gradient& gradient, int l) {
@@ -157,14 +185,9 @@ class NetworkWorker {
     gradient = B::gradient_block(warp_index());
   }
 
-  MNO_DEVICE void flush_registers() {
-    flush(first_, 1);
-    flush(second_, 2);
-  }
-
   MNO_DEVICE void write_sums() const {
-    const int depth = net_.depth, count = depth + (job_.narrow_input ? job_.layers[0].inputs : 0);
-    for (int i = thread_index(); i < count * S::kWidth; i += S::kThreads) {
+    const int depth = net_.depth, count = depth + (b_.narrow_input() ? job_.layers[0].inputs : 0);
+    MNO_UNROLL_BY(1) for (int i = thread_index(); i < count * S::kWidth; i += S::kThreads) {
       const int v = i / S::kWidth, column = i % S::kWidth;
       const Layer& layer = job_.layers[v < depth ? v : 0];
       if (column >= layer.outputs) continue;

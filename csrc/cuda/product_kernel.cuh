@@ -25,11 +25,10 @@ template <class Math>
 MNO_DEVICE void stage_operand(Tile<Math, kProductTile> tile, const float* corner, Index row_stride,
                               Index depth_stride, int rows, int depth) {
   if (depth_stride == 1) {
-    tile.template fill<kProductTile, kProductThreads>(
-        [&](int r, int k) { return r < rows && k < depth ? corner[r * row_stride + k] : 0.0f; });
+    tile.template fill<kProductTile, kProductThreads>(padded(corner, rows, depth, row_stride));
   } else {
     tile.template fill<kProductTile, kProductThreads, true>(
-        [&](int r, int k) { return r < rows && k < depth ? corner[k * depth_stride + r] : 0.0f; });
+        padded(corner, rows, depth, 1, depth_stride));
   }
 }
 

@@ -139,7 +139,8 @@ class SoapWorker {
     MNO_UNROLL for (int i = 0; i < kCount; ++i) {
       const unsigned r = first_row + row(i), k = first_depth + depth(i);
       const unsigned fibre = across ? k : r, entry = across ? r : k;
-      values[i] = fibre < fibres.count && entry < fibres.length ? from[fibres.at(fibre, entry)] : 0;
+      values[i] =
+          load_if((fibre < fibres.count) & (entry < fibres.length), from + fibres.at(fibre, entry));
     }
     MNO_UNROLL for (int i = 0; i < kCount; ++i) * tile.at(0, row(i), depth(i)) = values[i];
   }

@@ -11,7 +11,7 @@ namespace mno::cuda {
 
 constexpr int kWarp = 32;
 // The depth of a product is padded with zeros to a multiple of this.
-constexpr int kDepthStep = 32;
+constexpr int kDepthStep = 16;
 
 MNO_DEVICE int lane_index() { return static_cast<unsigned>(thread_index()) % kWarp; }
 MNO_DEVICE int warp_index() { return static_cast<unsigned>(thread_index()) / kWarp; }
@@ -25,6 +25,13 @@ using Pair = Floats<2>;
 template <int kCount>
 MNO_DEVICE Floats<kCount> load(const float* from) {
   return *reinterpret_cast<const Floats<kCount>*>(from);
+}
+
+// The entries of a (rows, columns) matrix in global memory, and zeros around it.
+MNO_DEVICE auto padded(const float* from, int rows, int columns, Index pitch, Index stride = 1) {
+  return [=](int r, int c) {
+    return load_if((r < rows) & (c < columns), from + r * pitch + c * stride);
+  };
 }
 
 // Which index of an operand runs along a tile's rows: the summed one, or the other.
@@ -185,28 +192,46 @@ struct Tile {
            column;
   }
 
-  // The block sets every entry of `kRows` rows to value(row, column). Neighbouring threads take
-  // neighbouring columns, or with `kByRows`, rows. Values are fetched in batches to overlap.
+  // The block sets every entry of `kRows` rows to value(row, column).
   template <int kRows, int kThreads, bool kByRows = false, class Value>
   MNO_DEVICE void fill(Value value) const {
-    constexpr int kPairs = kRows * kColumns / 2 / kThreads, kBatch = lesser(kPairs, 16);
-    constexpr int kRun = kByRows ? kRows : kColumns / 2;
-    static_assert(kThreads % kRun == 0 && kPairs % kBatch == 0);
-    const unsigned thread = opaque(thread_index());
-    const int fast = thread % kRun, slow = thread / kRun;
-    const auto row = [&](int i) { return kByRows ? fast : slow + i * (kThreads / kRun); };
-    const auto column = [&](int i) { return 2 * (kByRows ? slow + i * (kThreads / kRun) : fast); };
+    constexpr int kPairs = kRows * kColumns / 2 / kThreads, kBatch = lesser(kPairs, 8);
+    static_assert(kPairs % kBatch == 0);
     MNO_UNROLL_BY(1) for (int first = 0; first < kPairs; first += kBatch) {
-      Pair pairs[kBatch];
-      MNO_UNROLL for (int i = 0; i < kBatch; ++i) {
+      Batch<kRows, kThreads, kByRows, kBatch> batch;
+      batch.fetch(value, first);
+      batch.store(*this, first);
+    }
+  }
+
+  // Some of a thread's pairs of entries, which are fetched together so that their loads overlap.
+  // Neighbouring threads take neighbouring columns, or with `kByRows`, rows.
+  template <int kRows, int kThreads, bool kByRows = false,
+            int kPairs = kRows * kColumns / 2 / kThreads>
+  struct Batch {
+    static constexpr int kRun = kByRows ? kRows : kColumns / 2;
+    static_assert(kThreads % kRun == 0 && kPairs > 0);
+
+    const unsigned thread = opaque(thread_index());
+    Pair pairs[kPairs];
+
+    MNO_DEVICE int slow(int i) const { return thread / kRun + i * (kThreads / kRun); }
+    MNO_DEVICE int row(int i) const { return kByRows ? thread % kRun : slow(i); }
+    MNO_DEVICE int column(int i) const { return 2 * (kByRows ? slow(i) : thread % kRun); }
+
+    template <class Value>
+    MNO_DEVICE void fetch(Value value, int first = 0) {
+      MNO_UNROLL for (int i = 0; i < kPairs; ++i) {
         const int r = row(first + i), c = column(first + i);
         pairs[i] = {value(r, c), value(r, c + 1)};
       }
-      MNO_UNROLL for (int i = 0; i < kBatch; ++i) {
-        Math::write(at(0, row(first + i), column(first + i)), pairs[i].v[0], pairs[i].v[1]);
+    }
+    MNO_DEVICE void store(Tile tile, int first = 0) const {
+      MNO_UNROLL for (int i = 0; i < kPairs; ++i) {
+        Math::write(tile.at(0, row(first + i), column(first + i)), pairs[i].v[0], pairs[i].v[1]);
       }
     }
-  }
+  };
 };
 
 // A warp's (kHeight, kWidth) block of a result, whose corner is (top, left).
@@ -232,12 +257,28 @@ struct Fragment {
     }
   }
 
+  // Lets visit(column, entries) change each of this lane's columns. Registers have no index, so
+  // they pass by one copy of a long `visit`, and are back in their places at the end.
+  template <class Visit>
+  MNO_DEVICE void each_column(Visit visit) {
+    MNO_UNROLL_BY(1) for (int turn = 0; turn < kColumns; ++turn) {
+      float entries[kRows];
+      MNO_UNROLL for (int i = 0; i < kRows; ++i) entries[i] = v[i][0];
+      visit(column(turn), entries);
+      each([&](int i, int j) {
+        v[i][j] = j + 1 < kColumns ? v[i][(j + 1) % kColumns] : entries[i];
+      });
+    }
+  }
+
   // The tile product: adds a b over `depth`, starting at depth `a_from` of a and 0 of b.
   template <Along kB, class A, class B>
   MNO_DEVICE void multiply(A a, B b, int depth, int a_from = 0) {
     a.data += a_from;
-    MNO_UNROLL_BY(1) for (int k = 0; k < depth; k += kDepthStep) {
-      MNO_UNROLL for (int step = 0; step < kDepthStep; step += Math::kStep) {
+    // Enough for loads to overlap arithmetic. Unrolling further is most of nvcc's time.
+    constexpr int kUnrolled = lesser(2 * Math::kStep, kDepthStep);
+    MNO_UNROLL_BY(1) for (int k = 0; k < depth; k += kUnrolled) {
+      MNO_UNROLL for (int step = 0; step < kUnrolled; step += Math::kStep) {
         Math::template step<kA, kB>(v, a, top, b, left, k + step);
       }
     }
@@ -271,12 +312,10 @@ struct Fragment {
     columns -= first_column;
     const auto down = [](int i) { return spread<kRowRun, 8>(0, i); };
     const auto right = [](int j) { return spread<Math::kColumnRun, 4>(0, j); };
-    const auto inside = [&](int i, int j) { return down(i) < rows && right(j) < columns; };
+    const auto inside = [&](int i, int j) { return (down(i) < rows) & (right(j) < columns); };
     const auto entry = [&](int i, int j) { return to + down(i) * pitch + right(j); };
-    if (add) each([&](int i, int j) { v[i][j] += inside(i, j) ? *entry(i, j) : 0.0f; });
-    each([&](int i, int j) {
-      if (inside(i, j)) *entry(i, j) = v[i][j];
-    });
+    if (add) each([&](int i, int j) { v[i][j] += load_if(inside(i, j), entry(i, j)); });
+    each([&](int i, int j) { store_if(inside(i, j), entry(i, j), v[i][j]); });
   }
 
   // This lane's columns of a vector in shared memory.

@@ -29,6 +29,10 @@ using emulation::thread_index;
 
 inline void barrier(MNO_HERE) { emulation::barrier(site); }
 inline int opaque(int value) { return value; }
+inline float load_if(bool wanted, const float* from) { return wanted ? *from : 0; }
+inline void store_if(bool wanted, float* to, float value) {
+  if (wanted) *to = value;
+}
 inline void prefetch(const void* address) { (void)*static_cast<const volatile char*>(address); }
 
 template <class T>
@@ -106,11 +110,10 @@ struct Gpu {
   template <class Kernel>
   void prepare(Kernel) const {}
   // A multiprocessor has 1 KB more than a block may use, and each block costs it that much more.
-  // The registers hold 256 threads of any kernel.
   template <class Kernel>
-  int blocks_per_multiprocessor(Kernel, int threads, int shared) const {
-    return std::min({(shared_per_block + 1024) / (shared + 1024), std::max(256 / threads, 1),
-                     emulation::hardware().blocks_per_multiprocessor});
+  int blocks_per_multiprocessor(Kernel, int, int shared) const {
+    return std::min((shared_per_block + 1024) / (shared + 1024),
+                    emulation::hardware().blocks_per_multiprocessor);
   }
 
   template <class Parameters>

@@ -29,7 +29,7 @@ def exercise(machine):
         optimiser.step(0.1)
     assert_layers_match(arguments((70,), layers=1), machine.tolerance)
     for options, tasks, x, points, x_gradient in [
-        ({"depth": 1}, 17, (), 3, False),
+        ({"depth": 1}, 17, (), 33, False),
         ({"depth": 3}, 1, (1, 4), 130, False),
         ({"depth": 1, "fourier_features": 1, "ranks": (2, 70, 3)}, 1, (), 130, True),
         ({"depth": 1}, 2, (2, 4), 3, False),
@@ -53,7 +53,7 @@ def test_the_calls_pass_with_every_barrier(machine):
 @pytest.mark.parametrize("site", BARRIERS)
 def test_removing_any_barrier_fails(machine, skip_barrier, site):
     skip_barrier(site)
-    with pytest.raises(RuntimeError, match="race on shared memory|out of bounds"):
+    with pytest.raises(RuntimeError, match=r"race on shared memory|out of bounds"):
         exercise(machine)
 
 

@@ -40,6 +40,22 @@ MNO_DEVICE int opaque(int value) {
   return value;
 }
 
+// Global memory under a predicate. Written as conditions, each access is a branch until the very
+// end of the compilation, and the thousands of them slow it down.
+MNO_DEVICE float load_if(bool wanted, const float* from) {
+  float value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(from), "r"(int{wanted}));
+  return value;
+}
+MNO_DEVICE void store_if(bool wanted, float* to, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%1], %0; }"
+               :
+               : "f"(value), "l"(to), "r"(int{wanted})
+               : "memory");
+}
+
 MNO_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -66,11 +82,7 @@ MNO_DEVICE float bits_to_float(Word bits) { return __uint_as_float(bits); }
 
 MNO_DEVICE float round_to_tf32(float x) {
   Word bits;
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#endif
   return __uint_as_float(bits);
 }
 
