@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops import reference
+from ..ops import choice, reference
 from ..ops.broadcast import Pairing, reshaped
 from . import calls
 from .encodings import Periodicity
@@ -145,6 +145,8 @@ def coefficients(
 
 def call(name: str, network: nn.Module, rows: Tensor, rank: int) -> Tensor:
     """Run a module that the kernels cannot fuse on rows (G, R, dim)."""
+    if not rows.is_cpu:
+        choice.note_plain_torch(name, "the kernels fuse only plain MLPs with hidden layers")
     flat = rows.flatten(0, 1)
     features = network(flat)
     if features.shape != (flat.shape[0], rank):

@@ -64,7 +64,8 @@ def listening(say: Callable[[str], None]) -> Iterator[dict[str, str]]:
 
 
 def note_plain_torch(stage: str, why: str) -> None:
-    if _state.listener is not None:
+    """Only passes with gradients count: the others are few, and of other sizes."""
+    if _state.listener is not None and torch.is_grad_enabled():
         _state.listener(stage, why)
 
 

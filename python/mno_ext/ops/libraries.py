@@ -33,7 +33,7 @@ def use_instruction_set(name: str) -> ModuleType:
 def _cuda(index: int) -> ModuleType | str:
     """The CUDA module, or why it cannot run on this GPU."""
     if importlib.util.find_spec("mno_ext._cuda") is None:
-        problem = "mno-ext was built without a CUDA toolkit"
+        problem = "mno-ext was built without its CUDA kernels; install it again where nvcc is found"
     else:
         module = importlib.import_module("mno_ext._cuda")
         with torch.cuda.device(index):  # asking makes the device current

@@ -35,7 +35,10 @@ def _check_shapes(h: Tensor, *weights: Tensor) -> None:
 
 def _layers(backend: str, *tensors: Tensor) -> Tensor:
     h, down = tensors[0], tensors[5]
-    if not stages.use_kernels(backend, tensors, [], lambda: crossover.spectral_faster(h, down)):
+    stage = "the spectral layers"
+    if not stages.use_kernels(
+        stage, backend, tensors, [], lambda: crossover.spectral_faster(h, down)
+    ):
         return reference.spectral_layers(*tensors)
     library = libraries.library(h.device)
     if hasattr(library, "spectral"):
@@ -44,11 +47,10 @@ def _layers(backend: str, *tensors: Tensor) -> Tensor:
     precision = choice.PRECISIONS.index(choice.precision(h.device))
     if library.block_fits(width, precision, h.device.index or 0):
         return SpectralLayers.apply(torch.is_grad_enabled(), precision, *tensors)
+    why = f"spectral layers of width {width} do not fit the GPU's shared memory"
     if backend == "native":
-        raise RuntimeError(
-            f'backend("native") cannot run this call: spectral layers of width {width} do not fit '
-            "the GPU's shared memory"
-        )
+        raise RuntimeError(f'backend("native") cannot run this call: {why}')
+    choice.note_plain_torch(stage, why)
     return reference.spectral_layers(*tensors)
 
 

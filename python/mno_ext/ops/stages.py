@@ -39,6 +39,7 @@ def _obstacle(
 
 
 def use_kernels(
+    stage: str,
     backend: str,
     tensors: Sequence[Tensor],
     networks: Sequence[Sequence[Tensor]],
@@ -49,7 +50,11 @@ def use_kernels(
         return False
     obstacle = _obstacle(tensors, networks, constants)
     if backend == "auto":
-        return obstacle is None and faster()
+        if obstacle is None and faster():
+            return True
+        if obstacle is not None or not tensors[0].is_cpu:  # a CPU's limits are measured
+            choice.note_plain_torch(stage, obstacle or "cuBLAS should be faster at this size")
+        return False
     if obstacle is not None:
         raise RuntimeError(f'backend("native") cannot run this call: {obstacle}')
     return True
@@ -73,6 +78,7 @@ def _samples(
     tensors = [head, alpha_branch[0], u_branch[0], *([] if theta is None else [theta])]
     precision = choice.precision(head.device)
     if not use_kernels(
+        "the sample stage",
         backend,
         tensors,
         [alpha_branch[1:-2], u_branch[1:-2]],
@@ -105,6 +111,7 @@ def _points(
     precision = choice.precision(x.device)
     # With no layers, a user's own trunk has done all but one matrix product.
     if not layers or not use_kernels(
+        "the point stage",
         backend,
         [coefficients, x],
         [layers],

@@ -1,16 +1,19 @@
 """`fit`: from a dataset to a trained model (Def. 2.6)."""
 
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
 from mno_ext.data.screening import screened
 from mno_ext.models import Surrogate
+from mno_ext.ops.choice import listening
 from mno_ext.training import defaults
 from mno_ext.training.auto.choice import choose_and_train
 from mno_ext.training.auto.job import Job
@@ -153,5 +156,8 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         model, given, held = with_conditions(data, model, given)
         job = Job(data, given, budget, device, processes, checkpoints)
         train = train_on_residuals if has_no_solved_runs(data, given) else choose_and_train
-        model, history = train(job, model)
+        speaks = given.progress and processes.rank == 0
+        with listening(lambda line: tqdm.write(line, sys.stderr) if speaks else None) as reasons:
+            model, history = train(job, model)
+        history.settings["plain_torch"] = reasons or None
         return wrapped(held(model, history.split)), history

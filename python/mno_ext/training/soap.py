@@ -194,17 +194,19 @@ class Soap:
                 factor.copy_(saved[f"factor{axis}"])
                 stack.bases[axis].copy_(saved[f"basis{axis}"])
 
-    @torch.no_grad()
     def step(self, rate: float | Tensor) -> None:
         """Apply the parameters' gradients, and clear them.
 
         A GPU's kernels count the steps themselves, and read a `rate` that is a tensor when they
         run. A CUDA graph of whole periods of the factors and bases can therefore be replayed.
         """
+        self._step(rate, self._library())
+
+    @torch.no_grad()
+    def _step(self, rate: float | Tensor, library: ModuleType | None) -> None:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        library = self._library()
         on_cpu = hasattr(library, "soap")
         refresh = self.steps > 0 and self.steps % self.bases_every == 0
         for stack in self.stacks if refresh else ():
