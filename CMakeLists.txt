@@ -83,6 +83,8 @@ if(MNO_EXT_CUDA)
       add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v,-warn-spills,-Werror>)
     endif()
     mno_cuda_module(_cuda csrc/cuda/platform)
+    # nvcc takes seconds over the headers of each file, so the smaller ones are compiled as one.
+    set_target_properties(_cuda PROPERTIES UNITY_BUILD ON)
     install(TARGETS _cuda LIBRARY DESTINATION mno_ext)
   elseif(NOT MNO_EXT_CUDA STREQUAL AUTO)
     message(FATAL_ERROR "MNO_EXT_CUDA is ON, but no working CUDA toolkit 12 or newer was found")

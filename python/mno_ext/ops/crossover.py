@@ -86,5 +86,5 @@ def points_faster(x: Tensor, coefficients: Tensor, layers: Sequence[Tensor]) -> 
     rows = samples * channels
     if enough_points and rows <= GPU_NARROW_HEAD and size - 1 <= GPU_NARROW_LAYER:
         return True
-    # A block's tile has at least 32 points, however few of them are real.
-    return groups * max(points, 32) * (sum(weights) + rows * size) <= GPU_LAUNCH_BOUND
+    # A block's tile has at least 16 points, however few of them are real.
+    return groups * max(points, 16) * (sum(weights) + rows * size) <= GPU_LAUNCH_BOUND
