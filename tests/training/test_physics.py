@@ -32,11 +32,13 @@ def test_a_residual_sees_physical_units_on_points_of_each_sample():
     x = 5 + torch.rand(30, 4, 50, 1, dtype=torch.float64)
 
     def residual(model, alpha, u, x):
-        calls.append((alpha, u, x))
+        if isinstance(model, mno.SeparableMNO):  # not the search for a missing condition
+            calls.append((alpha, u, x))
         return model.derivative(alpha, u, x, order=2)
 
     physics = Physics(residual, mno.Dataset(alpha=100 + arrays["alpha"], u=arrays["u"], x=x))
     mno.fit(mno.Dataset(**arrays), steps=1, physics=physics, **TINY)
+    assert calls
     for alpha, u, points in calls:
         assert alpha.shape == u.shape == (32, 1) and points.shape == (32, 16, 1)
         assert alpha.min() > 100 and torch.isin(points, x).all()

@@ -51,6 +51,7 @@ def with_conditions(
     plain = replace(options, exact=None)
     if not (texts or function or isinstance(model, Exact)):
         return model, plain, lambda trained, _: trained
+    was_trained_through = isinstance(model, Exact) and model.reach is None
     if isinstance(model, str):
         points = data.x.double() if data.shared_points else None
         parsed = Conditions(
@@ -74,10 +75,7 @@ def with_conditions(
             "a transform is for networks, and a kernel takes no steps; train a network, or give "
             "conditions on faces, like 'y(x=0) = 1'"
         )
-    was_trained_through = (
-        isinstance(model, Exact) and model.reach is None and not (texts or has_kernel)
-    )
-    if parsed.has_transform or options.equations or was_trained_through:
+    if parsed.has_transform or options.equations or (was_trained_through and not has_kernel):
         if has_kernel:
             raise ValueError("physics is for networks, and a kernel takes no steps")
         if options.density is not None or options.bounds is not None:
@@ -111,7 +109,9 @@ def wrap(model: Surrogate, data: Dataset, options: Options) -> Surrogate:
         model.schema = replace(data.schema, samples={}) if data.schema.y else model.schema
         model.points = data.x.double() if data.shared_points else None
     result = Exact(model, texts, function).to(model._like().device)
-    if model.scaling is not None and not result.parsed.has_transform:
+    if model.scaling is not None:
+        if result.parsed.has_transform:
+            raise ValueError("a transform needs a new model, since a fitted one already gives y")
         result.take_records()
     return result
 
@@ -184,7 +184,8 @@ def _keep_zeros(model: OperatorModel, data: Dataset, train: Tensor) -> None:
     points, that value is the shift, and not the mean."""
     assert model.scaling is not None
     like, scaling = model._like(), model.scaling.to(model._like().device)
-    alpha, u, x, y, counted = rows_of(data, random_part(train, SAMPLES), 8 * POINTS, like.device)
+    points = 8 * POINTS if data.shared_points else POINTS
+    alpha, u, x, y, counted = rows_of(data, random_part(train, SAMPLES), points, like.device)
     inputs = (scaling.alpha, alpha), (scaling.u, u), (scaling.x, x)
     with evaluating(model):
         raw = model.compute(*(a and a.standardize(v).to(like.dtype) for a, v in inputs)).abs()  # type: ignore[arg-type]

@@ -28,8 +28,9 @@ from mno_ext.training.morphing import on_reference_shape
 from mno_ext.training.options import Declared, Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
-from mno_ext.training.unlabelled.run import train_on_residuals
-from mno_ext.training.unlabelled.terms import has_no_solved_runs, with_outputs
+from mno_ext.training.unlabelled.beyond import check_beyond_labels
+from mno_ext.training.unlabelled.run import has_no_solved_runs, train_on_residuals
+from mno_ext.training.unlabelled.terms import with_outputs
 
 
 def fit(
@@ -155,9 +156,11 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         data, model, given, wrapped = on_reference_shape(data, model, given)
         model, given, held = with_conditions(data, model, given)
         job = Job(data, given, budget, device, processes, checkpoints)
-        train = train_on_residuals if has_no_solved_runs(data, given) else choose_and_train
+        train = train_on_residuals if has_no_solved_runs(data, model, given) else choose_and_train
         speaks = given.progress and processes.rank == 0
         with listening(lambda line: tqdm.write(line, sys.stderr) if speaks else None) as reasons:
             model, history = train(job, model)
         history.settings["plain_torch"] = reasons or None
+        if given.equations and not history.of_residual:
+            check_beyond_labels(job, model)
         return wrapped(held(model, history.split)), history

@@ -7,7 +7,7 @@ show whether the equation has one solution, and whether that is linear in u.
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from mno_ext.training.skill import FitWarning
 from mno_ext.training.unlabelled.terms import Term
 
 MOST_DEGREE, MOST_TERMS = 20, 66
-ITERATIONS, SHORTENINGS = 8, 10
+ITERATIONS, SHORTENINGS = 12, 10
 # A typical change of y has a part of degree k that falls with this power of 1 + k.
 SMOOTHNESS = 3.0
 # The least response of the residuals to any change of y, relative to that to a typical one: below
@@ -39,7 +39,8 @@ class Polynomials(Surrogate):
         self, data: Dataset, channels: int | None, points: Tensor, periodic: Mapping[int, float]
     ) -> None:
         super().__init__(data.alpha_dim, data.u_dim, data.x_dim, channels)
-        self.schema, self.periodic = data.schema, dict(periodic)
+        self.periodic = dict(periodic)
+        self.register_buffer("place", torch.empty(0))  # its arguments are on this device
         self.low, self.high = points.aminmax(dim=0)
         counts = [len(column.unique()) for column in points.T]
         axes, most = sum(count > 1 for count in counts), min(MOST_TERMS, len(points.unique(dim=0)))
@@ -70,11 +71,11 @@ class Polynomials(Surrogate):
         return basis
 
     def _sum(self, rows: int, x: Tensor, orders: Sequence[int]) -> Tensor:
-        basis = self._basis(x.double(), orders)
+        basis = self._basis(x.double().cpu(), orders)
         coefficients = self.coefficients[torch.arange(rows) % len(self.coefficients)]
         if len(basis) == 1:
-            return torch.einsum("jk,bkc->bjc", basis[0], coefficients)
-        return basis @ coefficients
+            return torch.einsum("jk,bkc->bjc", basis[0], coefficients).to(x.device)
+        return (basis @ coefficients).to(x.device)
 
     def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
         return self._sum(next(len(t) for t in (alpha, u) if t is not None), x, [0] * self.x_dim)
@@ -95,21 +96,13 @@ class Sketch:
     """Solves `terms` on their `batches` by Gauss-Newton. The first term has the domain's points."""
 
     def __init__(
-        self,
-        polynomials: Polynomials,
-        wrap: Callable[[Surrogate], Surrogate],
-        terms: Sequence[Term],
-        batches: Sequence[Samples],
+        self, raw: Polynomials, model: Surrogate, terms: Sequence[Term], batches: Sequence[Samples]
     ) -> None:
-        self.raw, self.model, self.terms, self.batches = (
-            polynomials,
-            wrap(polynomials),
-            terms,
-            batches,
-        )
-        self.degrees = polynomials.orders.sum(1)
+        """`model` is `raw` inside any exact conditions. All that a sketch holds is on the CPU."""
+        self.raw, self.model, self.terms, self.batches = raw, model, terms, batches
+        self.degrees = raw.orders.sum(1)
         count = next(len(each) for each in batches[0][:2] if each is not None)
-        shape = count, len(self.degrees), polynomials.channels or 1
+        shape = count, len(self.degrees), raw.channels or 1
         for level in (0.0, 1.0):  # an equation may divide by y
             self.found = self._constant(torch.full(shape[2:], level).double(), count)
             if finite := self._sizes(self.residuals(self.found)).isfinite().all():
@@ -129,18 +122,22 @@ class Sketch:
     ) -> list[Tensor]:
         self.raw.coefficients = coefficients
         pairs = zip(self.terms, batches or self.batches, strict=True)
-        return [r.double() for term, batch in pairs for r in term.residuals(self.model, batch)]
+        return [
+            r.double().cpu() for term, batch in pairs for r in term.residuals(self.model, batch)
+        ]
 
     def outputs(self, x: Tensor | None = None, raw: bool = False) -> Tensor:
         """(B, J, C): the solutions, or what they are before the conditions."""
         self.raw.coefficients, (alpha, u, own, _, _) = self.found, self.batches[0]
-        return torch.atleast_3d(
-            (self.raw if raw else self.model)(alpha, u, (own if x is None else x).double())
-        )
+        x = own.double() if x is None else x.to(own.device, torch.float64)
+        return torch.atleast_3d((self.raw if raw else self.model)(alpha, u, x)).cpu()
 
-    def of_mean(self, batches: Sequence[Samples]) -> list[Tensor]:
-        """The residuals of a y that is the same everywhere."""
-        return self.residuals(self._constant(self.outputs(raw=True).mean((0, 1)), 1), batches)
+    def factors(self, batches: Sequence[Samples]) -> list[float]:
+        """For each residual. On these batches, a y that is the same everywhere then has a loss of
+        1, as the mean has with labels."""
+        level = self._constant(self.outputs(raw=True).mean((0, 1)), 1)
+        loss = (self._sizes(self.residuals(level, batches)).mean(1) / self.units**2).sum()
+        return (1 / (self.units * loss.sqrt().nan_to_num(1, 1).clamp(min=1e-3))).tolist()
 
     @staticmethod
     def _sizes(residuals: Sequence[Tensor]) -> Tensor:
@@ -226,11 +223,12 @@ class Sketch:
             least.append(float(responses[-1]) if len(responses) == seen.sum() else 0.0)
         return float(np.median(least))
 
-    def check(self) -> None:
-        """Refuse an equation that has many solutions, or only y = 0."""
+    def check(self, has_labels: bool) -> None:
+        """Refuse an equation that has many solutions, or only y = 0. With labels on the boundary,
+        which may be all that the user wants predicted, the first is only a warning."""
         advice = "add the missing initial or boundary condition, as a residual or with `exact`"
         least = self.least_response(self.raw.degree)
-        if least < FREE:
+        if least < FREE and not has_labels:
             raise ValueError(
                 f"the residuals have many solutions, and no solved run picks one; {advice}"
             )
@@ -238,7 +236,8 @@ class Sketch:
             raise ValueError(
                 "y = 0 meets all the residuals; add the source, or the initial or boundary values"
             )
-        if least < min(LOOSE, FALLING * self.least_response(max(1, self.raw.degree // 2))):
+        coarser = self.least_response(max(1, self.raw.degree // 2))
+        if least < max(FREE, min(LOOSE, FALLING * coarser)):
             warnings.warn(
                 "the residuals hardly fix y, so a small residual may go with a large error; check "
                 f"the model on a solved run, or {advice}",

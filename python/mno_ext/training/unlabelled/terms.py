@@ -17,7 +17,7 @@ from mno_ext.training.physics import Physics
 
 # Labels are boundary values if they lie within this share of an axis from the edge of the points.
 EDGE = 0.02
-SAMPLES, POINTS = 64, 1024
+SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,12 @@ class Term:
         return Samples._make(each if each is None else each.to(device) for each in arrays)
 
 
-def terms_of(data: Dataset, equations: Sequence[Physics]) -> list[Term]:
+def equation_terms(data: Dataset, equations: Sequence[Physics]) -> list[Term]:
+    """The one whose points fill the domain comes first."""
     terms = [Term(each.data.aligned_to(data.schema), each) for each in equations]
-    return terms if data.y is None else [*terms, Term(data)]
+    shares = _inner_shares([each.data for each in terms])
+    terms.insert(0, terms.pop(shares.index(max(shares))))
+    return terms
 
 
 def fixed_batches(
@@ -78,15 +81,16 @@ def some_points(data: Dataset) -> Tensor:
     return data.take(random_part(data.counted_samples(), SAMPLES)).columns("x").double()
 
 
-def has_no_solved_runs(data: Dataset, options: Options) -> bool:
-    """Whether there is an equation, and y is absent or given on the boundary only."""
-    if data.y is None or not options.equations:
-        return data.y is None
-    labelled = some_points(data)
-    inner = torch.cat([some_points(e.data.aligned_to(data.schema)) for e in options.equations])
-    low, high = torch.cat([inner, labelled]).aminmax(dim=0)
-    margin = EDGE * (high - low)
-    return bool(((labelled < low + margin) | (labelled > high - margin)).any(1).all())
+def _inner_shares(datasets: Sequence[Dataset]) -> list[float]:
+    """For each, the share of its points that are not at the edge of them all."""
+    points = [some_points(each) for each in datasets]
+    low, high = torch.cat(points).aminmax(dim=0)
+    low, high = low + EDGE * (high - low), high - EDGE * (high - low)
+    return [float(((low <= each) & (each <= high)).all(1).double().mean()) for each in points]
+
+
+def are_boundary_values(data: Dataset, equations: Sequence[Physics]) -> bool:
+    return not _inner_shares([data, *(each.data.aligned_to(data.schema) for each in equations)])[0]
 
 
 def with_outputs(data: Dataset, model: str | Surrogate, options: Options) -> Dataset:
