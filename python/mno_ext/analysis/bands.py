@@ -5,10 +5,11 @@ import math
 from torch import Tensor
 
 from mno_ext.data import Samples
-from mno_ext.models import Exact, OutputScale, Surrogate
+from mno_ext.models import Exact, OutputScale, Rollout, Surrogate
 from mno_ext.models.datasets import physical_outputs, warped_outputs
 from mno_ext.models.morphed import on_reference
 from mno_ext.models.records import fingerprint
+from mno_ext.models.rollout.watching import growth
 from mno_ext.models.widths import factors
 
 
@@ -31,7 +32,9 @@ def band_edges(model: Surrogate, y: Tensor, inputs: Samples) -> tuple[Tensor, Te
     model, inputs = on_reference(model, inputs)
     assert model.bands is not None
     width, limit = model.bands.half_width.to(y), model.clip or math.inf
-    if model.bands.widths is not None:
+    if isinstance(model, Rollout):
+        width = width * growth(model, inputs)
+    elif model.bands.widths is not None:
         width = model.bands.widths.scale * factors(model, model.bands.widths, inputs, y)
     low, high = y - width, y + width
     if (scaling := model.scaling) is not None and isinstance(scaling.y, OutputScale):
@@ -57,6 +60,8 @@ def describe_bands(model: Surrogate) -> str:
     widths = (model.bands.half_width if own is None else own.scale).tolist()
     parts = (f"{forms[k](w)} for {n}" for k, w, n in zip(kinds, widths, names, strict=True))
     start = f"The {100 * model.bands.coverage:g}% bands are"
+    if isinstance(model, Rollout):
+        return f"{start} the prediction {', '.join(parts)} at first, and widen as errors add up."
     if own is None:
         return f"{start} the prediction {', '.join(parts)}."
     return f"{start} typically the prediction {', '.join(parts)}; each has a width of its own."

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mno_ext.analysis.bands import band_edges, has_bands
 from mno_ext.analysis.cautions import Cautions
+from mno_ext.analysis.horizon import Horizon
 from mno_ext.analysis.prediction import predict_chunks
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
@@ -54,6 +55,7 @@ class Evaluation:
     trained_on: Tensor | None = None  # (S,) booleans
     trained: "Evaluation | None" = None  # of the samples that the summaries leave out
     trained_tasks: int = 0  # samples with a new input for a training task, if new tasks are the aim
+    horizon: list[dict[str, Any]] | None = None  # of a rollout, as `Horizon.result` gives it
     may_miss: bool = False  # whether the model was trained on more samples than it remembers
 
     @property
@@ -109,6 +111,7 @@ class Evaluation:
             "trained_tasks": self.trained_tasks,
             "trained": self.trained and {key: self.trained.to_dict()[key] for key in _FIGURES},
             "bands": self.bands,
+            "horizon": self.horizon,
         }
 
 
@@ -159,7 +162,9 @@ def _evaluate(model: Surrogate, data: Dataset, samples: Tensor, cautions: Cautio
                 shares.extend(_covered(chunk, *edges)[~unsupported].tolist())
             yield chunk, predicted
 
-    evaluation = score(samples, predictions(samples), cautions)
+    horizon = Horizon(model, data, samples)
+    evaluation = score(samples, horizon.watch(predictions(samples)), cautions)
+    evaluation = replace(evaluation, horizon=horizon.result())
     evaluation = replace(evaluation, schema=data.schema, unsupported=torch.tensor(marks))
     if bands is None or not shares:  # an unsupported sample has no band
         return evaluation

@@ -12,13 +12,14 @@ from mno_ext.analysis.bands import band_edges, check_bands
 from mno_ext.analysis.cautions import Cautions, marks_of
 from mno_ext.analysis.reading import Data, read_for
 from mno_ext.data import Dataset, Samples
+from mno_ext.data.alignment import Alignment
 from mno_ext.data.formats.arrays import MAX_BYTES
 from mno_ext.data.geometry.domain import departure
 from mno_ext.data.geometry.regridding import domain_of
 from mno_ext.data.geometry.runs import mesh_from
 from mno_ext.models import Surrogate
 from mno_ext.models.datasets import CALL_SAMPLES, align, output_chunks
-from mno_ext.models.support.findings import MISFIT, OTHER_MESH, Finding
+from mno_ext.models.support.findings import MISFIT, OTHER_MESH, UNRESOLVED, Finding
 from mno_ext.models.support.judging import Judge
 
 
@@ -44,7 +45,9 @@ class Predictor:
         self.model, self.data, self.aligned = model, data, align(model, data)
         self.cautions, self.counts = Cautions(), data.point_counts()
         self.unsupported = torch.zeros(len(data), dtype=torch.bool)  # of those predicted so far
-        self.order = torch.tensor(data.alignment_to(model.schema).channels).argsort()
+        self.order = torch.tensor(
+            Alignment(data.schema, model.schema, roles=["y"]).channels
+        ).argsort()
         channels = model.channels if data.y is None else data.channels
         self.shape = (*data.sample_shape, data.points, *([channels] if channels else []))
 
@@ -141,7 +144,11 @@ def predict_chunks(
 
 def _misfits(model: Surrogate, data: Dataset, numbers: Tensor, chunk: Samples) -> list[Finding]:
     """The samples whose mesh has another shape than their parameters stand for, or than the one
-    mesh of the training runs."""
+    mesh of the training runs; and those whose signals did not survive a change of clock."""
+    if data.unresolved is not None and (lost := data.unresolved[numbers]).any():
+        return [
+            Finding(("u",), UNRESOLVED, lost, lambda _: "faster changes than the slower rate holds")
+        ]
     domain, runs = domain_of(data.schema), data.runs
     if runs is None or not runs.has_meshes:
         return []

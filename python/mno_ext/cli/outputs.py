@@ -59,6 +59,12 @@ def error_table(evaluation: Evaluation) -> str:
             )
     worst = ", of the worst channel in the first row" * (len(sections) > 1)
     notes.append(f"/variation is the RMSE over the standard deviation of y{worst}.")
+    if spans := report["horizon"]:
+        shown = [
+            f"{percent(each['relative_l2'])} until {each['until']:.4g}"
+            for each in spans[::-2][::-1]
+        ]
+        notes.append(f"By time since the start, the worst channel has {', '.join(shown)}.")
     if bands := report["bands"]:
         nominal, covered = percent(bands["coverage"]), percent(bands["covered"])
         where = " in the supported samples" if report["unsupported"] else ""

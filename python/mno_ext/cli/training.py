@@ -56,6 +56,7 @@ _PASSED_ON = (
     "output_scale",
     "forget",
     "exact",
+    "time",
 )
 
 
@@ -81,6 +82,12 @@ def add_commands(subparsers: Any) -> None:
     add_code(sub)
     sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
     sub.add_argument("--model", choices=NAMES, help="default: auto")
+    sub.add_argument(
+        "--time", metavar="NAME", help="the system is causal and the same at all times along this"
+    )
+    sub.add_argument(
+        "--history", metavar="N", type=count, help="with --time, the states a step reads"
+    )
     sub.add_argument(
         "--periodic",
         metavar="AXIS=PERIOD",
@@ -164,7 +171,7 @@ def _run(
     if model.bands is not None:
         print(printable(describe_bands(model)))
     if report is not None:
-        print(f"\n{printable(report.verdict)}")
+        print("", *map(printable, filter(None, [report.verdict, report.advice])), sep="\n")
     if not history.beats_mean:
         print("\nTraining failed: the model is saved, but it is no better than the mean.")
     return int(not history.beats_mean)
@@ -175,7 +182,13 @@ def _first_model(arguments: Namespace) -> tuple[str | Surrogate, dict[str, Any]]
     periodic = dict(arguments.periodic or ())
     if len(periodic) < len(arguments.periodic or ()):
         raise ValueError("--periodic names an axis twice")
-    architecture = {"clip": arguments.clip, "periodic": periodic or None}
+    architecture = {
+        "clip": arguments.clip,
+        "periodic": periodic or None,
+        "history": arguments.history,
+    }
+    if arguments.history and arguments.time is None and arguments.start is None:
+        raise ValueError("--history goes with --time")
     if arguments.start is None:
         if arguments.code:
             raise ValueError("--code goes with --start, whose model needs the class")

@@ -82,6 +82,7 @@ class Dataset:
     u_parts: tuple[int, ...] | None
     alpha_parts: tuple[int, ...] | None
     runs: Runs | None = None  # what `mno convert` kept of each sample's own mesh and sensors
+    unresolved: Tensor | None = None  # (S,): the records whose signals lost much on a new clock
 
     def __init__(
         self,

@@ -41,6 +41,9 @@ class Split:
     held_out: Literal["tasks", "inputs", "tasks and inputs"]
     description: str
     out_of_fold: OutOfFold | None = field(default=None, repr=False)
+    tail: float | None = (
+        None  # if both have all records: the share of each one's end that validates
+    )
 
 
 def split_data(data: Dataset, seed: int = 0) -> Split:

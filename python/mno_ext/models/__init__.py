@@ -13,6 +13,7 @@ from .networks import MLP, ConvBranch
 from .one_sample import routes  # noqa: F401 (it registers them)
 from .operator_model import OperatorModel
 from .records import Bands, Seen, TaskStatistics
+from .rollout import Rollout
 from .scaling import Affine, OutputScale, Radial, Scaling, choose_knees, warp
 from .separable import SeparableMNO
 from .spectral import SpectralMNO
@@ -39,6 +40,7 @@ __all__ = [
     "OperatorModel",
     "OutputScale",
     "Radial",
+    "Rollout",
     "Scaling",
     "Seen",
     "SeparableMNO",

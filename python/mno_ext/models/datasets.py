@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .precision import check_precision
+from .rollout import Rollout
 from .scaling import OutputScale, Scaling
 from .spectral import spectral_part
 from .surrogate import Surrogate
@@ -24,7 +25,8 @@ CALL_POINTS = 1 << 14
 
 def align(model: Surrogate, data: "Dataset") -> "Dataset":
     """`data` with the model's columns and sensors. Every use of a model on a dataset starts so."""
-    aligned = data.aligned_to(model.schema)
+    data, schema = model.retimed(data) if isinstance(model, Rollout) else (data, model.schema)
+    aligned = data.aligned_to(schema)
     if isinstance(aligned.y, Tensor) and aligned.channels != model.channels:  # one of them is 1
         aligned.y = aligned.y[..., None] if model.channels else aligned.y[..., 0]
     check_precision(model.scaling, model.schema, alpha=data.alpha, u=data.u, x=data.x)
@@ -121,7 +123,9 @@ def call(model: Surrogate, chunk: "Samples") -> Tensor:
     alpha, u = (None if t is None else t.to(device, torch.float64) for t in (chunk.alpha, chunk.u))
     x = chunk.x.to(device, torch.float64)
     pieces = []
-    step = CALL_POINTS if spectral_part(model) is None else max(1, x.shape[-2])
+    step = (
+        max(1, x.shape[-2]) if spectral_part(model) or isinstance(model, Rollout) else CALL_POINTS
+    )
     for start in range(0, x.shape[-2], step):
         points = slice(start, start + step)
         mask = None if chunk.mask is None else chunk.mask[:, points].to(device)

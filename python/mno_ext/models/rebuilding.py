@@ -22,6 +22,7 @@ from .morphed import Morphed
 from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
 from .records import Accuracy, Bands, Seen, TaskStatistics
+from .rollout import Dense, Rollout
 from .scaling import read_scaling
 from .spectral import SpectralMNO
 from .support.record import Support
@@ -42,6 +43,8 @@ BUILT_IN: dict[str, type[Surrogate]] = {
     "mean": Mean,
     "morphed": Morphed,
     "exact": Exact,
+    "rollout": Rollout,
+    "dense": Dense,
 }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from .datasets import align
 from .records import TaskStatistics, fingerprint
 from .response import Response, frozen
 from .scaling import Affine
@@ -151,10 +152,13 @@ def measure_tasks(model: Surrogate, data: "Dataset", split: "Split") -> TaskStat
     """
     if model.alpha_dim is None or not len(split.validation):
         return None
-    data = data.aligned_to(model.schema)
+    data = align(model, data)
     spectral = spectral_part(model)  # its kernels need float32, and rough slopes will do here
     given, ids = model, data.task_ids()
-    model = frozen(model, torch.float32 if spectral is model else torch.float64)
+    model = frozen(
+        model,
+        torch.float32 if spectral in (model, getattr(model, "step", model)) else torch.float64,
+    )
     assert model.scaling is not None and model.scaling.alpha is not None
     affine = model.scaling.alpha
     earlier, old = _earlier(given, affine)

@@ -15,10 +15,11 @@ from torch import Tensor
 
 from mno_ext.data import Dataset, Split
 from mno_ext.data.split import OutOfFold
-from mno_ext.models import Bands, Surrogate
+from mno_ext.models import Bands, Rollout, Surrogate
 from mno_ext.models.datasets import align, output_chunks, warped_outputs
 from mno_ext.models.morphed import unwrapped
 from mno_ext.models.records import fingerprint
+from mno_ext.models.rollout.watching import growth
 from mno_ext.training.seen import refuse_seen
 from mno_ext.training.widths import fit_widths
 
@@ -120,10 +121,10 @@ def set_bands(
 ) -> Bands:
     """`calibrate` without its checks, for the samples from `reserve` or for `known` predictions."""
     ids, _ = _units(data, model.alpha_dim is not None)
-    if constant or model.scaling is None:
-        widths, (sizes, numbers) = None, _errors(model, data, samples)
+    if constant or model.scaling is None or isinstance(model, Rollout):
+        widths, (sizes, numbers) = None, error_sizes(model, data, samples)
     else:
-        widths, errors, scores = fit_widths(model, data, _spread_over(ids, samples), ids, known)
+        widths, errors, scores = fit_widths(model, data, spread_over(ids, samples), ids, known)
         unit, numbers = model.scaling.y.scale.cpu(), errors.samples
         widths = replace(widths, scale=unit * _quantile(scores, ids, numbers, coverage))
         sizes = unit * errors.sizes
@@ -142,18 +143,18 @@ def _quantile(scores: Tensor, ids: Tensor, samples: Tensor, coverage: float) -> 
     return ordered.gather(0, place.clamp(max=len(scores) - 1))[0]
 
 
-def _spread_over(ids: Tensor, samples: Tensor) -> Tensor:
-    """`MAX_SAMPLES` at most, from as many tasks as possible."""
-    if len(samples) <= MAX_SAMPLES:
+def spread_over(ids: Tensor, samples: Tensor, count: int = MAX_SAMPLES) -> Tensor:
+    """`count` at most, from as many tasks as possible."""
+    if len(samples) <= count:
         return samples
     samples = samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))]
     tasks, order = ids[samples].sort(stable=True)
     turn = torch.empty_like(order)
     turn[order] = torch.arange(len(order)) - torch.searchsorted(tasks, tasks)
-    return samples[turn.argsort(stable=True)[:MAX_SAMPLES]].sort().values
+    return samples[turn.argsort(stable=True)[:count]].sort().values
 
 
-def _errors(model: Surrogate, data: Dataset, samples: Tensor) -> tuple[Tensor, Tensor]:
+def error_sizes(model: Surrogate, data: Dataset, samples: Tensor) -> tuple[Tensor, Tensor]:
     """Their sizes (n, C) on the scale of learning, and the number of each one's sample."""
     kept = max(1, MAX_SCORES // (len(samples) * (model.channels or 1)))
     generator, scores, owners = torch.Generator().manual_seed(0), [], []
@@ -161,6 +162,8 @@ def _errors(model: Surrogate, data: Dataset, samples: Tensor) -> tuple[Tensor, T
         assert chunk.y is not None
         predicted, y = (warped_outputs(model.scaling, chunk, each) for each in (predicted, chunk.y))
         errors = (predicted - y).abs()
+        if isinstance(model, Rollout):
+            errors = errors / growth(model, chunk)
         mask = torch.ones(errors.shape[:2], dtype=torch.bool) if chunk.mask is None else chunk.mask
         if kept < mask.shape[1]:
             points = (torch.rand(mask.shape, generator=generator) + mask).topk(kept).indices

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
 from mno_ext.data.screening import screened
-from mno_ext.models import Surrogate
+from mno_ext.models import Rollout, Surrogate
 from mno_ext.ops.choice import listening
 from mno_ext.training import defaults
 from mno_ext.training.auto.choice import choose_and_train
@@ -28,9 +28,10 @@ from mno_ext.training.morphing import on_reference_shape
 from mno_ext.training.options import Declared, Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
+from mno_ext.training.rollout.fitting import fit_rollout
 from mno_ext.training.unlabelled.beyond import check_beyond_labels
 from mno_ext.training.unlabelled.run import has_no_solved_runs, train_on_residuals
-from mno_ext.training.unlabelled.terms import with_outputs
+from mno_ext.training.unlabelled.terms import has_no_solved_runs, with_outputs
 
 
 def fit(
@@ -56,6 +57,7 @@ def fit(
     bad_runs: BadRuns = "stop",
     output_scale: str | Sequence[str] = "auto",
     forget: bool = False,
+    time: str | int | None = None,
     **architecture: Any,
 ) -> Surrogate:
     """Train a model on `data`, and return it with the weights that did best on validation.
@@ -89,6 +91,8 @@ def fit(
         output_scale: "linear", "log" or "amplitude", or one for each channel, in place of the scale
             that is chosen for y.
         forget: Let a model that is adapted lose its old tasks, instead of rehearsing them.
+        time: The name or number of the coordinate along which the system is causal and the same at
+            all times. The result is a `Rollout`, whose step is `model`; it also takes `history`.
         **architecture: For a named model's class, such as `clip`, `periodic`, `width` or `ranks`.
             With "auto", any of these selects "separable", as do `bounds` and `density`.
 
@@ -122,6 +126,7 @@ def fit_with_history(
     bad_runs: BadRuns = "stop",
     output_scale: str | Sequence[str] = "auto",
     forget: bool = False,
+    time: str | int | None = None,
     **architecture: Any,
 ) -> tuple[Surrogate, History]:
     """Like `fit`, but also return the settings, the split and the loss curves."""
@@ -153,6 +158,8 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         if unlimited and (saved := checkpoints.saved):
             whole = saved.get("auto", saved)["settings"]
             budget.seconds, budget.steps = whole["seconds"], whole["steps"]
+        if given.time is not None or isinstance(model, Rollout):
+            return fit_rollout(Job(data, given, budget, device, processes, checkpoints), model)
         data, model, given, wrapped = on_reference_shape(data, model, given)
         model, given, held = with_conditions(data, model, given)
         job = Job(data, given, budget, device, processes, checkpoints)

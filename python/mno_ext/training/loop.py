@@ -94,15 +94,17 @@ class _Position:
     validated_step: int = 0
     validated_share: float = 0.0
 
-    def validation_is_due(self) -> bool:
+    def validation_is_due(self, validations: int) -> bool:
         return self.share >= 1 or (
-            self.share >= self.validated_share + 1 / VALIDATIONS
+            self.share >= self.validated_share + 1 / validations
             and self.step >= self.validated_step + STEPS_BETWEEN_VALIDATIONS
         )
 
 
 class Trainer:
     """Whatever depends on a clock or a signal is agreed, so that no process leaves early."""
+
+    validations = VALIDATIONS
 
     def __init__(
         self,
@@ -164,7 +166,7 @@ class Trainer:
                     if at.step % STEPS_BETWEEN_AVERAGES == 0:
                         self.average.add()
                     bar.update(min(at.share, 1.0) - bar.n)
-                    if at.validation_is_due():
+                    if at.validation_is_due(self.validations):
                         bar.set_postfix_str(self._validate(batch), False)
                     due = due or at.share >= 1 or self.is_stopped
                     if checkpoints.path is not None and (signal or due):

@@ -11,7 +11,7 @@ import torch
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
-from mno_ext.models import MODELS, KernelMNO, OperatorModel, SpectralMNO, Surrogate
+from mno_ext.models import MODELS, KernelMNO, OperatorModel, Rollout, SpectralMNO, Surrogate
 from mno_ext.models.exact.conditions import Transform
 from mno_ext.models.mean import kernels_in
 from mno_ext.training.constraints import Projection
@@ -28,6 +28,7 @@ NAMES: dict[str, type[Surrogate]] = {
     "spectral": SpectralMNO,
     "kernel": KernelMNO,
 }
+ROLLOUT_OPTIONS = {"history", "step", "clip", "periodic"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Options:
     coverage: float | None
     checkpoint: str | os.PathLike[str] | None
     forget: bool
+    time: str | int | None
     resume: bool
     distributed: bool
     progress: bool
@@ -63,7 +65,9 @@ class Options:
     def narrow(self, model: str | Surrogate) -> str | Surrogate:
         """`model`, or "separable" if that is "auto" and an option is the separable model's."""
         own = (self.bounds, self.density, *self.architecture.values())
-        is_separable = model == "auto" and any(each is not None for each in own)
+        is_separable = (
+            model == "auto" and self.time is None and any(each is not None for each in own)
+        )
         return "separable" if is_separable else model
 
     def check(self, data: Dataset, model: str | Surrogate) -> None:
@@ -85,12 +89,17 @@ class Options:
         for name, form in (("loss", "(predicted, target)"), ("callback", "(model, record)")):
             if (given := getattr(self, name)) is not None and not callable(given):
                 raise TypeError(f"{name} must be a function of {form}, got {given!r}")
+        if self.time is not None or isinstance(model, Rollout):
+            self._check_rollout(model)
         if not isinstance(model, Surrogate):
             if model not in NAMES:
                 raise ValueError(
                     f"model must be one of {', '.join(NAMES)} or a Surrogate, got {model!r}"
                 )
-            if unknown := self.architecture.keys() - signature(NAMES[model]).parameters.keys():
+            known = {*signature(NAMES[model]).parameters}
+            if self.time is not None:
+                known = ROLLOUT_OPTIONS | ({"width", "depth"} if model == "auto" else known)
+            if unknown := self.architecture.keys() - known:
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
             if model == "spectral" and (self.density is not None or self.bounds is not None):
                 raise ValueError("density and bounds are not for the spectral model")
@@ -99,6 +108,22 @@ class Options:
             raise ValueError(f"{names}: give this to the model's class, not to fit")
         else:
             self._check_trainable(model)
+
+    def _check_rollout(self, model: str | Surrogate) -> None:
+        for name in ("physics", "exact", "loss", "density", "bounds"):
+            if getattr(self, name) not in (None, [], ()):
+                raise ValueError(
+                    f"{name} cannot go with time, which learns a step from the outputs"
+                )
+        if isinstance(model, Surrogate) and not isinstance(model, Rollout):
+            raise ValueError(
+                "with time, model is a name or a Rollout; for a step of "
+                "your own, pass its class as step"
+            )
+        if "amplitude" in self.output_scale:
+            raise ValueError("with time, output_scale is linear or log")
+        if not isinstance(model, str) and kernels_in(model):
+            raise ValueError("a rollout whose step is a kernel cannot be adapted; fit a new one")
 
     def _check_trainable(self, model: Surrogate) -> None:
         kind = type(model).__name__

@@ -14,7 +14,8 @@ from mno_ext.analysis.inversion.prior import Prior, choose_prior
 from mno_ext.analysis.inversion.search import STEP_LENGTHS, Mode, Search
 from mno_ext.analysis.prediction import Predictor
 from mno_ext.data import Dataset
-from mno_ext.models import OperatorModel, Surrogate, TaskStatistics
+from mno_ext.data.alignment import Alignment
+from mno_ext.models import OperatorModel, Rollout, Surrogate, TaskStatistics
 from mno_ext.models.datasets import align
 from mno_ext.models.hyperparameters import count
 from mno_ext.models.precision import check_precision
@@ -23,6 +24,7 @@ from mno_ext.models.response import Response, frozen
 from mno_ext.models.statistics import HELD_OUT_TASKS, correlated_counts
 from mno_ext.models.support.findings import RANGE
 from mno_ext.models.support.judging import Judge
+from mno_ext.schema import Schema
 
 STARTS = 8
 # The most float64 values in one array of the search, which keeps it under about 2 GB in all.
@@ -141,7 +143,9 @@ def invert(
     unseen = directions[:, shares >= UNIDENTIFIED**2].T.flip(0) @ belief.basis
     readings = int(mask.sum()) * y.shape[-1]
     _warn_of_misfit(modes[0], belief, centres[0], spread, readings, model.schema.titles("alpha"))
-    experiments = Dataset(alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask)
+    experiments = Dataset(
+        alpha=tasks[:1].expand(len(y), -1), u=u, x=x, mask=mask, schema=_timed(model, u)
+    )
     fitted, unsupported = _fitted(model, experiments), _is_unsupported(model, experiments)
     return Inversion(
         alpha=tasks[0],
@@ -172,7 +176,10 @@ def invert_tasks(
     wanted = model.schema  # the shape of a mesh is read together with its parameters
     wanted = wanted if wanted.domain else wanted.having("alpha", data.schema.alpha)
     if isinstance(noise, list) and len(noise) == data.channels == model.channels:
-        noise = [noise[channel] for channel in data.alignment_to(wanted).channels]
+        noise = [noise[c] for c in Alignment(data.schema, wanted, roles=["y"]).channels]
+    if isinstance(model, Rollout):
+        data, timed = model.retimed(data)
+        wanted = wanted.having("u", timed.u)
     data = data.aligned_to(wanted)
     samples, ids = data.counted_samples(), data.task_ids()
     if data.layout == "grouped":
@@ -185,6 +192,13 @@ def invert_tasks(
         observed = torch.atleast_3d(rows.y)
         observed = observed if model.channels else observed.squeeze(2)
         yield invert(model, rows.u, rows.x, observed, noise, mask=rows.mask, **options)
+
+
+def _timed(model: Surrogate, u: Tensor | None) -> Schema | None:
+    """As in a call of a rollout, its signals are on its own clock."""
+    if not isinstance(model, Rollout) or u is None:
+        return None
+    return Schema(u=model.schema_for(model.record_length(u.shape[1])).u, x=model.schema.x)
 
 
 def _is_single(values: Any) -> bool:
@@ -210,7 +224,14 @@ def _experiments(
     mask = torch.ones(y.shape[:2], dtype=torch.bool) if mask is None else torch.as_tensor(mask)
     mask = mask.cpu().expand(len(y), -1) if mask.ndim == 1 else mask.cpu()
     try:
-        data = Dataset(alpha=y.new_zeros(len(y), model.alpha_dim or 0), u=u, x=x, y=y, mask=mask)
+        data = Dataset(
+            alpha=y.new_zeros(len(y), model.alpha_dim or 0),
+            u=u,
+            x=x,
+            y=y,
+            mask=mask,
+            schema=_timed(model, u),
+        )
         align(model, data)
     except ValueError as error:
         raise ValueError(f"{error} (y is the observed array)") from None

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from mno_ext.analysis.cautions import Cautions
 from mno_ext.analysis.evaluation import Evaluation, headline, percent, score
+from mno_ext.analysis.horizon import Horizon
 from mno_ext.analysis.prediction import predict_chunks
+from mno_ext.analysis.report.advice import time_advice
 from mno_ext.analysis.report.baselines import Baseline, Predictions, fit_baselines, has_fields
 from mno_ext.data import Dataset, Samples, Split
-from mno_ext.models import Surrogate
+from mno_ext.data.records.views import tails
+from mno_ext.models import Rollout, Surrogate
 from mno_ext.models.datasets import align
 from mno_ext.models.mean import kernels_in
 from mno_ext.models.morphed import unwrapped
@@ -18,9 +21,11 @@ from mno_ext.models.morphed import unwrapped
 # Validation samples that are scored, and their values at most. Own points each cost a trunk pass.
 MAX_SAMPLES, _FEWEST_SAMPLES = 1024, 16
 _SHARED_VALUES, _OWN_VALUES = 1 << 22, 1 << 17
+_FROM_THE_START = "Each record was rolled out from its start, and only its end was scored."
 _CONSTANT = 1e-12  # a channel that the mean predicts this well has nothing to win
 # The model wins only by this share of the baseline's error, and by this many standard errors.
 MARGIN, STANDARD_ERRORS = 0.05, 2.0
+_ALL = {1: "the baselines", 2: "both baselines", 3: "all three baselines"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Comparison:
     baselines: list[Baseline]  # the mean, the nearest neighbour and, for a network, the kernel
     notes: list[str]
     groups: Tensor  # (S,), equal for samples whose errors move together: their task, or input
+    advice: str | None = None
 
     def winner(self, channel: int | None = None) -> Baseline | None:
         """The best baseline, if it is at least as good as the model, on all or one channel."""
@@ -64,7 +70,7 @@ class Comparison:
             text = f"A baseline {verb} the model: {_called(best)} has {theirs} {measure}, "
             text += f"the model {ours}."
         else:
-            text = f"The model beats {'all three' if self.baselines[2:] else 'both'} baselines"
+            text = f"The model beats {_ALL[len(self.baselines)]}"
             text = text if self.model_wins else "The model is not clearly better than the baselines"
             text += f": it has {ours} {measure}, "
             text += f"and the best of them, {_called(best)}, has {theirs}"
@@ -150,10 +156,13 @@ def validate(model: Surrogate, data: Dataset, split: Split) -> Evaluation:
             "the model was trained on this split's validation samples; pass its own history.split, "
             "which holds predictions from before that, or evaluate it on other data"
         )
-    evaluation = score(
-        samples, held_out_predictions(model, data, split, samples, cautions), cautions
+    if split.tail is not None and isinstance(model, Rollout):
+        data = tails(data, model.timing.axis, split.tail)[1]
+    horizon = Horizon(model, data, samples)
+    predictions = horizon.watch(held_out_predictions(model, data, split, samples, cautions))
+    return replace(
+        score(samples, predictions, cautions), schema=data.schema, horizon=horizon.result()
     )
-    return replace(evaluation, schema=data.schema)
 
 
 def _has_learned(model: Surrogate, some: Samples) -> bool:
@@ -167,8 +176,24 @@ def compare(model: Surrogate, data: Dataset, split: Split) -> Comparison:
         raise ValueError("the model has no scaling, so it was not fitted; call fit first")
     scaling, (model, data) = model.scaling, unwrapped(model, align(model, data))
     evaluation = validate(model, data, split)
+    if split.tail is not None and isinstance(model, Rollout):
+        mean = _earlier_mean(*tails(data, model.timing.axis, split.tail), evaluation.samples)
+        return Comparison(evaluation, [mean], [_FROM_THE_START], evaluation.samples)
     splits, kernel = scored_splits(data, split), not kernels_in(model)
     baselines, notes = fit_baselines(data, splits, scaling, kernel)
     notes += ["The model is or includes the kernel model, so that is no baseline."] * (not kernel)
     ids = data.input_ids() if split.held_out == "inputs" else data.task_ids()
-    return Comparison(evaluation, baselines, notes, ids[evaluation.samples])
+    advice = None if isinstance(model, Rollout) else time_advice(data, headline(evaluation))
+    return Comparison(evaluation, baselines, notes, ids[evaluation.samples], advice)
+
+
+def _earlier_mean(earlier: Dataset, later: Dataset, samples: Tensor) -> Baseline:
+    """No other baseline can continue a record."""
+
+    def predictions() -> Predictions:
+        for past, chunk in zip(earlier.chunks(samples, 1), later.chunks(samples, 1), strict=True):
+            yield chunk, past.columns("y").double().mean(0).expand(1, later.points, -1)
+
+    return Baseline(
+        "Mean", score(samples, predictions(), Cautions()), "all of each record's earlier part", ""
+    )

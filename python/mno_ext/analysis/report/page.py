@@ -65,6 +65,7 @@ def write_report(
             quantities=_quantities(data),
             scored_on=scored_on(split),
             held_out=len(split.validation if known is None else known.samples),
+            horizon=evaluation.horizon and plots.horizon_figure(evaluation.horizon),
             influence=influence(model),
             losses=plots.loss_figure(history) if history.records[-1].step else None,
             tasks=_tasks(data, evaluation) if relative else None,

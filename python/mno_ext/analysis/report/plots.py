@@ -3,7 +3,7 @@
 Margins are fixed, because matplotlib's layout engines would double the time to draw.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,15 @@ def loss_figure(history: History) -> Figure:
     axes.set(xlabel="step", ylabel="standardized squared error")
     log_scale(axes, losses)
     axes.legend(frameon=False, loc="upper right", ncols=3)
+    return figure
+
+
+def horizon_figure(spans: Sequence[Mapping[str, float]]) -> Figure:
+    figure, ((axes,),) = panels(1, 1, 3.0)
+    errors = 100 * np.array([each["relative_l2"] for each in spans])
+    axes.plot([each["until"] for each in spans], errors, ".-", color=BLUE)
+    axes.set(xlabel="time since the start", ylabel=_ERROR)
+    log_scale(axes, errors)
     return figure
 
 

@@ -13,6 +13,9 @@ COMBINATION = "has a new combination of values"
 DOMAIN = "lies outside the training domain"
 MISFIT = "do not agree on the shape of the mesh"
 OTHER_MESH = "is a mesh of another shape than all training runs had"
+STATES = "leaves the states that were trained on"
+SIGNAL = "is a signal unlike those that were trained on"
+UNRESOLVED = "has detail that is lost at the model's sampling rate"
 PAIRING = "are paired in a new way"
 
 

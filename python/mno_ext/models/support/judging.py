@@ -1,8 +1,11 @@
 """Judge samples by the support of a model, whatever records it has."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..morphed import Morphed, on_reference
+from ..rollout import Rollout
+from ..rollout.watching import judge_rollout
 from ..surrogate import Surrogate
 from ..wrapper import Wrapper, with_members
 from .findings import Finding
@@ -32,9 +35,19 @@ class Judge:
         self.supports = [(found, [*(each.periodic or ())]) for each, found in known]
 
     def __call__(self, chunk: "Samples") -> list[Finding]:
+        if isinstance(self.model, Rollout):
+            return self._of_rollout(self.model, chunk)
         chunk = on_reference(self.model, chunk)[1]
         return [
             finding
             for support, periodic in self.supports
             for finding in support.judge(*chunk[:3], chunk.mask, self.schema, periodic)
         ]
+
+    def _of_rollout(self, model: Rollout, chunk: "Samples") -> list[Finding]:
+        """Any time is supported, and u is judged by what the steps read of it."""
+        found, axes = [], [model.timing.axis, *(model.space[k] for k in model.places.periodic)]
+        for support, _ in self.supports:
+            regions = [replace(each, u=None, pairs=None) for each in support.regions]
+            found += Support(tuple(regions)).judge(*chunk[:3], chunk.mask, self.schema, axes)
+        return found + judge_rollout(model, chunk)

@@ -84,7 +84,7 @@ class Region:
     def judge_inputs(self, alpha: Tensor | None, u: Tensor | None, schema: Schema) -> list[Finding]:
         found, places = [], []
         for role, values in zip(INPUTS, (alpha, u), strict=True):
-            if values is not None:
+            if values is not None and getattr(self, role) is not None:
                 own, place = getattr(self, role).judge(role, values.double(), schema)
                 found += own
                 places.append(place)

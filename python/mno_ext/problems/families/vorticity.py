@@ -7,6 +7,7 @@ points of the data hold exactly. That truncation is part of the family's definit
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -34,6 +35,13 @@ def solve(
     duration: float = DURATION,
 ) -> Tensor:
     """Map `alpha` `(B, 2)` and B initial vorticities to the final one `(B, J)` at points `x`."""
+    return next(frames(alpha, u, x, cells=cells, steps=steps, interval=duration))
+
+
+def frames(
+    alpha: Tensor, u: Functions, x: Tensor, *, cells: int = CELLS, steps: int, interval: float
+) -> Iterator[Tensor]:
+    """The vorticity after each further `interval`, which takes so many steps."""
     top = (cells - 1) // 3
     frequency = torch.arange(-top, top + 1)
     k = 2 * math.pi * frequency.double()
@@ -54,8 +62,10 @@ def solve(
     modes = torch.fft.fft2(start, norm="forward")[:, frequency[:, None], frequency]
     nu, drag = alpha.T[..., None, None]
     linear = -nu * (k[:, None] ** 2 + k**2) - drag
-    groups = zip(modes.split(_CACHED_PAIRS), linear.split(_CACHED_PAIRS), strict=True)
-    return read_modes(torch.cat([advance(*each, slope, duration, steps) for each in groups]), x)
+    while True:
+        groups = zip(modes.split(_CACHED_PAIRS), linear.split(_CACHED_PAIRS), strict=True)
+        modes = torch.cat([advance(*each, slope, interval, steps) for each in groups])
+        yield read_modes(modes, x)
 
 
 FAMILY = Family(

@@ -46,17 +46,26 @@ class Trained(NamedTuple):
         return self.y[torch.searchsorted(self.samples, samples)]
 
     def to_state(self) -> State:
-        with tempfile.TemporaryDirectory() as folder:
-            save(self.model, path := Path(folder) / "model")
-            model = torch.from_numpy(np.fromfile(path, np.uint8))
-        return self._asdict() | {"model": model, "records": list(map(asdict, self.records))}
+        records = list(map(asdict, self.records))
+        return self._asdict() | {"model": to_bytes(self.model), "records": records}
 
     @classmethod
     def of_state(cls, state: State) -> "Trained":
-        with tempfile.TemporaryDirectory() as folder:
-            state["model"].numpy().tofile(path := Path(folder) / "model")
-            model = load(path)
-        return cls(**state)._replace(model=model, records=[Record(**r) for r in state["records"]])
+        records = [Record(**each) for each in state["records"]]
+        return cls(**state)._replace(model=from_bytes(state["model"]), records=records)
+
+
+def to_bytes(model: Surrogate) -> Tensor:
+    """Its file, which a checkpoint can hold."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, path := Path(folder) / "model")
+        return torch.from_numpy(np.fromfile(path, np.uint8))
+
+
+def from_bytes(stored: Tensor) -> Surrogate:
+    with tempfile.TemporaryDirectory() as folder:
+        stored.numpy().tofile(path := Path(folder) / "model")
+        return load(path)
 
 
 @dataclass

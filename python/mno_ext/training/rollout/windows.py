@@ -1,0 +1,141 @@
+"""Stretches of the records, on which a step is trained and validated."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mno_ext.models.rollout import Rollout
+from mno_ext.models.rollout.stepper import Stepper, differences, pushed
+
+# The first steps of a record differ from the others, so they get at least this share of a batch.
+YOUNG_SHARE = 0.1
+# A large state is rare, and is where rollouts go wrong. It is drawn up to this many times as often.
+MOST_FAVOURED = 30.0
+DRAWN_BATCHES, DRAWN_VALUES = 64, 1 << 18
+
+
+class Coded(NamedTuple):
+    """S records in the units of a step. With a lead, `stride` copies of state 0 come first."""
+
+    fixed: Tensor  # (S, columns)
+    signals: Tensor  # (S, N, columns)
+    states: Tensor  # (S, T, D), zero where not `known`
+    known: Tensor  # (S, T) booleans, on the CPU
+    stride: int  # the frames in one step
+
+
+class Window(NamedTuple):
+    """B stretches of K steps."""
+
+    known: Tensor  # (B, K, columns), as `Stepper.known`
+    gates: Tensor  # (B, K, F)
+    table: list[Tensor]  # the state's differences at the start
+    targets: Tensor  # (B, K, D)
+    counted: Tensor  # (B, K): 1 or 0
+
+    def rolled(self, stepper: Stepper) -> Tensor:
+        """(B, K, D): the errors of the states."""
+        table, states = self.table, []
+        for known, gate in zip(self.known.unbind(1), self.gates.unbind(1), strict=True):
+            table = pushed(table, stepper.change(stepper.rows(known, table, gate)))
+            states.append(table[0])
+        return (torch.stack(states, 1) - self.targets) * self.counted[..., None]
+
+    def pairs(self, stepper: Stepper) -> tuple[Tensor, Tensor]:
+        """The columns (B, F) of the first steps, and what they should give."""
+        change = self.targets[:, 0] - self.table[0]
+        return stepper.rows(self.known[:, 0], self.table, self.gates[:, 0]), change / stepper.gain
+
+
+class Windows:
+    """Those that lie within the `allowed` frames (S, T). Their history may lie before."""
+
+    def __init__(
+        self,
+        model: Rollout,
+        coded: Coded,
+        allowed: Tensor,
+        seed: int = 0,
+        favours_rare: bool = False,
+    ) -> None:
+        self.model, self.coded, self.stepper = model, coded, model.stepper()
+        self.device, stride = coded.states.device, coded.stride
+        targets, frames = coded.known & allowed, torch.arange(coded.known.shape[1])
+        usable = torch.zeros_like(targets)
+        usable[:, :-stride] = targets[:, stride:]
+        for back in range(model.history):
+            usable &= coded.known[:, (frames - back * stride).clamp(min=0)]
+        # Only a record's own first steps lack a history.
+        usable &= (frames % stride == 0) | (frames // stride >= model.young)
+        self.starts = usable.flatten().nonzero()[:, 0]
+        self.young = self.starts[self.starts % len(frames) < model.young * stride]
+        self.shares: np.ndarray | None = None  # cumulative, of the starts
+        if favours_rare:
+            sizes = coded.states.square().mean(2).flatten().cpu()[self.starts].double()
+            sizes = sizes / sizes.mean().clamp(min=1e-30)
+            self.shares = (1 + sizes**1.5).clamp(max=MOST_FAVOURED).cumsum(0).numpy()
+        self.targets = nn.functional.pad(targets, (0, 1)).to(coded.states)
+        self.rng, self.size, self.steps = np.random.default_rng(seed), 1, 1
+        self._drawn, self._used, self._shape = list[Window](), 0, [1, 1]
+        self._state = self.rng.bit_generator.state
+
+    def at(self, starts: Tensor, steps: int) -> Window:
+        """For flat numbers of frames, on the device."""
+        coded, stepper, timing = self.coded, self.stepper, self.model.timing
+        length, stride = coded.states.shape[1], coded.stride
+        records, frames = starts // length, (starts % length)[:, None]
+        frames = frames + stride * torch.arange(
+            1 - self.model.history, steps + 1, device=self.device
+        )
+        states = coded.states[records[:, None], frames.clamp(0, length - 1)]
+        past, targets = states.split([self.model.history, steps], 1)
+        ends = frames[:, self.model.history :]
+        counted = self.targets[records[:, None], ends.clamp(max=length)]
+        signals = stepper.windows(
+            coded.signals, records, ends * (timing.samples // stride) - timing.delay
+        )
+        known = stepper.known(coded.fixed[records], signals)
+        return Window(
+            known, stepper.gates(ends // stride - 1), differences(past.flip(1)), targets, counted
+        )
+
+    def some(self, count: int, rng: np.random.Generator) -> Tensor:
+        if self.shares is None:
+            chosen = self.starts[rng.integers(len(self.starts), size=count)]
+        else:
+            chosen = self.starts[self.shares.searchsorted(self.shares[-1] * rng.random(count))]
+        if len(self.young):
+            is_young = torch.from_numpy(rng.random(count) < YOUNG_SHARE)
+            chosen = self.young[rng.integers(len(self.young), size=count)].where(is_young, chosen)
+        return chosen.to(self.device)
+
+    def sample(self, count: int) -> Window:
+        """Single steps, always the same."""
+        return self.at(self.some(count, np.random.default_rng(0)), 1)
+
+    def draw(self) -> Window:
+        """`size` windows of `steps` steps. Many batches are gathered at once, which is cheaper."""
+        if self._used == len(self._drawn) or self._shape != [self.size, self.steps]:
+            self._refill([self.size, self.steps])
+        self._used += 1
+        return self._drawn[self._used - 1]
+
+    def _refill(self, shape: list[int]) -> None:
+        self._state, self._used, self._shape = self.rng.bit_generator.state, 0, shape
+        size, steps = shape
+        batches = max(
+            1, min(DRAWN_BATCHES, DRAWN_VALUES // (size * steps * len(self.stepper.scales)))
+        )
+        known, gates, table, *rest = self.at(self.some(batches * size, self.rng), steps)
+        pieces = zip(*(each.split(size) for each in (known, gates, *rest, *table)), strict=True)
+        self._drawn = [Window(a, b, table, c, d) for a, b, c, d, *table in pieces]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self._state, "used": self._used, "shape": self._shape}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["generator"]
+        self._refill(state["shape"])
+        self._used = state["used"]
