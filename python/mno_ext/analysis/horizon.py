@@ -21,7 +21,7 @@ class Horizon:
         self.model = model if isinstance(model, Rollout) else None
         if self.model is None:
             return
-        timing, spans = self.model.timing, time_spans(data, self.model.timing.axis)[samples]
+        timing, spans = self.model.timing, time_spans(data, self.model.timing.axis)[samples.numpy()]
         first, last = (
             (each - timing.origin) / timing.interval
             for each in (spans[:, 0].min(), spans[:, 1].max())

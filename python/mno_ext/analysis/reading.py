@@ -6,7 +6,7 @@ from typing import Any
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns, check_bad_runs
-from mno_ext.models import Surrogate
+from mno_ext.models import Rollout, Surrogate
 
 Path = str | os.PathLike[str]
 Data = Dataset | Path | Sequence[Path]
@@ -47,4 +47,5 @@ def read_for(
     points = None if model.points is None else model.points.numpy()
     check_bad_runs(bad_runs or "stop")
     given = model.schema, points, paths, values or {}, grids or {}, options
-    return read_like(*given, outputs, bad_runs, parameters)
+    has_signals = isinstance(model, Rollout) and bool(model.lags)  # which may be of any length
+    return read_like(*given, outputs, bad_runs, parameters, aligns=not has_signals)

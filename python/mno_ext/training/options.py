@@ -98,7 +98,9 @@ class Options:
                 )
             known = {*signature(NAMES[model]).parameters}
             if self.time is not None:
-                known = ROLLOUT_OPTIONS | ({"width", "depth"} if model == "auto" else known)
+                known = ROLLOUT_OPTIONS | (
+                    {"width", "depth", "degree"} if model == "auto" else known
+                )
             if unknown := self.architecture.keys() - known:
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
             if model == "spectral" and (self.density is not None or self.bounds is not None):

@@ -8,7 +8,7 @@ from mno_ext.data import Dataset
 from mno_ext.data.subsets import random_part
 from mno_ext.schema import is_time
 from mno_ext.training.rollout.records import find_places, read_frames, read_time
-from mno_ext.training.rollout.start import blocks, find_start
+from mno_ext.training.rollout.start import blocks, find_start, start_slack
 
 # Below this error nothing needs mending, and with fewer times there is little to step through.
 GOOD_ENOUGH, FEWEST_TIMES = 0.005, 5
@@ -32,7 +32,7 @@ def time_advice(data: Dataset, error: float) -> str | None:
     reason, first, u = "a signal", frames[:, 0].nan_to_num(), rows.columns("u").double()
     if not any(after for _, after in reading.layout):
         candidates = list(blocks([span for _, span in data.schema.spans("u")], len(places)))
-        start = find_start(u, first, first.flatten(0, 1).std(0), candidates, 0)[0]
+        start = find_start(u, first, start_slack(frames).nan_to_num(), candidates, 0)[0]
         reason = "the first state" if start["weights"].any() else ""
     if not reason or frames.shape[1] < FEWEST_TIMES:
         return None

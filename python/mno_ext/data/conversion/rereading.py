@@ -66,12 +66,14 @@ def read_like(
     needs_outputs: bool,
     bad_runs: BadRuns | None = None,
     needs_alpha: bool = True,
+    aligns: bool = True,
 ) -> Dataset:
     """The samples in `paths`, for the model that has this schema and these training points.
 
     `values` fixes quantities by name. `grids`, and `options` of `ReadOptions`, replace those that
     the training files had. Without `bad_runs`, no error offers that choice. Without `needs_alpha`,
-    the result's alpha only tells which samples are one task.
+    the result's alpha only tells which samples are one task. Unless it `aligns` them, the inputs
+    stay at the files' own sensors.
     """
     if len(paths) == 1 and _is_data_file(Path(paths[0]), schema, options):
         if values:
@@ -82,12 +84,12 @@ def read_like(
         given, refusal = (schema, points, checked_values(schema, values), grids), None
         if schema.reading and paths:
             try:
-                reading = _Reading(*given, needs_outputs, drops)
+                reading = _Reading(*given, needs_outputs, drops, aligns)
                 return reading.read(paths, {**schema.reading["options"], **options}, True)
             except _Lacking as error:
                 refusal = error if str(error) else None
         try:  # a table that the user wrote need not be in the solver's dialect
-            return _Reading(*given, needs_outputs, drops).read(paths, options)
+            return _Reading(*given, needs_outputs, drops, aligns).read(paths, options)
         except _Lacking as error:
             raise refusal or error from None
 
@@ -170,7 +172,9 @@ class _Reading:
         grids: Mapping[str, Grid],
         needs_outputs: bool,
         drops: bool,
+        aligns: bool,
     ) -> None:
+        self.like = schema if aligns else None
         self.schema, self.points, self.values = schema, points, values
         self.grids, self.needs_outputs, self.drops = grids, needs_outputs, drops
         self.specs: list[Spec] = []
@@ -211,7 +215,7 @@ class _Reading:
                 catalog.add(supplied, ReadOptions())
             with warnings.catch_warnings():  # a value that was set is meant for every sample
                 warnings.filterwarnings("ignore", f".*{_SUPPLIED}")
-                plan = Plan(Parts(catalog, request, again), like=self.schema)
+                plan = Plan(Parts(catalog, request, again), like=self.like)
             plan.schema = replace(plan.schema, samples=plan.schema.samples or names)
             with write_arrays(out := Path(folder, "data.h5")) as writer:
                 write(plan, writer)

@@ -12,6 +12,7 @@ from mno_ext.training import calibration, seen
 from mno_ext.training.options import Options
 
 CALIBRATED_VALUES, FEWEST_RECORDS = 1 << 19, 30
+TAIL_MARGIN = 2.0  # a record's end is more like its beginning than a new record is
 
 
 def set_aside(
@@ -42,6 +43,5 @@ def calibrate(
     view = data if split.tail is None else tails(data, model.timing.axis, split.tail)[1]
     sizes, owners = calibration.error_sizes(model, view, random_part(split.validation, count))
     widths = [sizes[owners == each].quantile(coverage, 0) for each in owners.unique()]
-    model.bands = Bands(
-        torch.stack(widths).amax(0), float(coverage), len(widths), fingerprint(model)
-    )
+    width = torch.stack(widths).amax(0) * (1.0 if split.tail is None else TAIL_MARGIN)
+    model.bands = Bands(width, float(coverage), len(widths), fingerprint(model))

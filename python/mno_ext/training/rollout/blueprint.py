@@ -17,7 +17,7 @@ from mno_ext.training.rollout import codes, pace
 from mno_ext.training.rollout.codes import Part
 from mno_ext.training.rollout.held import Held, encoded
 from mno_ext.training.rollout.space import find_space
-from mno_ext.training.rollout.start import blocks, find_start
+from mno_ext.training.rollout.start import blocks, find_start, start_slack
 
 # A field that needs more patterns than this is stepped on its grid, if it has one.
 FEW_PATTERNS = 12
@@ -63,9 +63,9 @@ class Blueprint:
         spans = list(map(slice, ends, ends[1:]))
         candidates = [(c[space.order], w[space.order]) for c, w in blocks(spans, len(held.places))]
         candidates += [each for each in space.fields if each[0].max() < held.fixed.shape[1]]
-        spread = examples.flatten(0, 1).std(0).nan_to_num()
+        slack = start_slack(held.frames[starts[:8]][:, :, space.order])
         start, is_exact = find_start(
-            held.fixed[starts], first, spread, candidates, data.alpha_dim or 0
+            held.fixed[starts], first, slack, candidates, data.alpha_dim or 0
         )
         self.lead = int(held.missing or not is_exact)
 

@@ -1,6 +1,7 @@
 """One run of `fit` with a time axis."""
 
 import copy
+import math
 import sys
 import warnings
 from dataclasses import replace
@@ -23,9 +24,9 @@ from mno_ext.training.history import History, Record
 from mno_ext.training.output_choice import wanted_kinds
 from mno_ext.training.rollout import bands, knowledge, steps
 from mno_ext.training.rollout.blueprint import Blueprint
+from mno_ext.training.rollout.choice import choose_course
 from mno_ext.training.rollout.course import Course
 from mno_ext.training.rollout.held import Held, coded_for, hold, split_records
-from mno_ext.training.rollout.history_choice import choose_history
 from mno_ext.training.rollout.records import read_like, read_time
 from mno_ext.training.rollout.windows import Windows
 from mno_ext.training.run import _BAR
@@ -34,6 +35,9 @@ from mno_ext.training.skill import MARGIN, FitWarning
 # The values of the outputs that are held: for each second of the budget, at least and at most.
 HELD_PER_SECOND, HELD_VALUES = 1 << 19, (1 << 24, 1 << 28)
 KERNEL_PAIRS = 1500
+HISTORIES = {False: (1, 2, 4, 8, 16), True: (1, 2, 4)}  # by whether the state is on a grid
+# With fewer tasks, but twice as many as it has terms, a quadratic in alpha is tried.
+FEW_TASKS, MOST_TERMS = 300, 45
 # The share of a budget that is left for the end, and the most seconds: without bands, and with.
 RESERVE = (0.04, 3.0), (0.1, 10.0)
 UNEXPLAINED_START = 0.3  # of the outputs' variation
@@ -166,19 +170,23 @@ def _new_course(job: Job, name: str, held: Held, cores: int) -> Course:
         lambda: Blueprint(held, "own" if maker else name, logarithmic, periodic)
     )
 
-    def start(history: int) -> Course:
+    def start(history: int, **form: int) -> Course:
         model, coded = blueprint.outline(history, clip), blueprint.coded
         windows = Windows(model, coded, held.allowed(held.trains, blueprint.lead * coded.stride))
         if len(windows.starts):
-            model.step = steps.new_step(blueprint, model, windows, kind, given, job.budget, cores)
+            model.step = steps.new_step(
+                blueprint, model, windows, kind, given | form, job.budget, cores
+            )
         return Course(job, model, held, coded, copy.copy(job.budget), cores)
 
     longest = max(1, (held.known.shape[1] // blueprint.coded.stride + 2) // 3)
-    if history is None:
-        return choose_history(job, start, longest)
-    if history > longest:
+    if history is not None and history > longest:
         raise ValueError(f"history must be at most {longest}, a third of the steps of a record")
-    return start(history)
+    histories = [each for each in HISTORIES[blueprint.on_grid] if each <= longest]
+    tasks, terms = len(data.task_ids().unique()), math.comb((data.alpha_dim or 0) + 2, 2)
+    is_dense = name == kind == "auto" and not blueprint.on_grid and "degree" not in given
+    few_tasks = is_dense and 1 < terms <= min(MOST_TERMS, tasks / 2) and tasks < FEW_TASKS
+    return choose_course(job, start, histories if history is None else [history], few_tasks)
 
 
 def _train(job: Job, course: Course, split: Split) -> list[Record]:

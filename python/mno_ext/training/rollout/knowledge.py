@@ -70,7 +70,7 @@ def record_states(model: Rollout, held: Held, coded: Coded, forgets: bool) -> No
     count = max(256, min(WATCHED_ROWS, WATCHED_VALUES // len(stepper.scales)))
     order = torch.from_numpy(np.random.default_rng(0).permutation(len(windows.starts))[:count])
     first = windows.starts[windows.starts % length == 0][: count // 4]  # often the most extreme
-    starts = torch.cat([windows.starts[order], first]).to(windows.device)
+    starts = torch.cat([windows.starts[order], first])
     rows = torch.cat(
         [windows.at(each, 1).pairs(stepper)[0] for each in starts.split(max(16, count // 8))]
     )

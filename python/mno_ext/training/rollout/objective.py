@@ -25,7 +25,7 @@ class Validation:
         places = places[torch.linspace(0, len(places) - 1, min(count, len(places))).long()]
         starts = windows.starts[places.flatten()]
         self.from_start = bool((starts % length == 0).any())
-        self.window = windows.at(starts.to(windows.device), self.steps)
+        self.window = windows.at(starts, self.steps)
         self.stepper, self.device = windows.stepper, windows.device
         # Patterns are scaled by the largest, and not by the variation of them all.
         basis, states = windows.model.state.basis, windows.coded.states

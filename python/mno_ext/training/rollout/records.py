@@ -73,7 +73,7 @@ def read_time(data: Dataset, time: str | int) -> Reading:
         for k, q in enumerate(quantities)
     ]
     if not chosen:
-        first = signals.time_spans(data, axis)[data.counted_samples(), 0].min()
+        first = signals.time_spans(data, axis)[data.counted_samples().numpy(), 0].min()
         return Reading(data, axis, clock._replace(start=float(first)), 1, layout, notes)
     own = [next(signals.groups(data, index, axis))[1] for index in chosen]
     finest = min((clock_of(each).spacing for each in own if len(each) > 1), default=clock.spacing)
@@ -166,7 +166,7 @@ def find_places(data: Dataset, axis: int, samples: Tensor) -> Tensor:
 def read_frames(data: Dataset, axis: int, clock: Clock, places: Tensor, samples: Tensor) -> Tensor:
     """(S, T, P, C) in physical units, and NaN where a value is not known."""
     name, channels = data.schema.columns("x")[axis], data.channels or 1
-    count = clock.until(signals.time_spans(data, axis)[samples, 1].max())
+    count = clock.until(signals.time_spans(data, axis)[samples.numpy(), 1].max())
     if count * len(places) > MOST_EMPTY * data.points:
         raise ValueError(
             f"the points do not form whole frames along {name}: {count:,} even "

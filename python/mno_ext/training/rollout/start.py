@@ -1,5 +1,6 @@
 """Where a record's first state comes from: a constant, or a part of its inputs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,18 +13,34 @@ from mno_ext.training.inputs import MAX_SCALARS
 EXACT = 1e-5  # of a channel's spread, beside rounding
 # An input is a start if it is this much nearer to the first frame than the frames' mean is.
 NEARER = 0.7
-MOST_BLOCKS = 256
+MOST_BLOCKS, LOOKED_VALUES = 256, 1 << 18
 
 Gather = tuple[Tensor, Tensor]  # columns and weights, (places, K)
 
 
+def start_slack(frames: Tensor) -> Tensor:
+    """(C,) for some records (S, T, P, C): rounding, or twice the noise of the measurements.
+
+    Differences of any high order give the same estimate of noise, and of nothing else.
+    """
+    frames = frames[:, : max(8, LOOKED_VALUES // frames[:, 0].numel())].double()
+    frames = frames - frames.nanmean((0, 1))
+    sizes = [
+        (frames.diff(n, dim=1).square().nanmean((0, 1, 2)) / math.comb(2 * n, n)).sqrt()
+        for n in (0, 4, 6)
+    ]
+    is_noise = (sizes[1] < 1.25 * sizes[2]) & (sizes[2] < 0.3 * sizes[0])
+    return EXACT * sizes[0] + 2 * sizes[2].where(is_noise, 0)
+
+
 def find_start(
-    fixed: Tensor, first: Tensor, scale: Tensor, candidates: Sequence[Gather], alpha_dim: int
+    fixed: Tensor, first: Tensor, slack: Tensor, candidates: Sequence[Gather], alpha_dim: int
 ) -> tuple[dict[str, Any], bool]:
     """The entries of a `Start`, and whether it is exact.
 
     Args:
-        fixed, first, scale: The inputs (S, n), the first frames (S, P, C) and the spread (C,).
+        fixed, first: The records' inputs (S, n) and first frames (S, P, C).
+        slack: For each channel, the distance at which a start still counts as exact.
         candidates: The inputs that may be a field on the places. With few places, any input may.
     """
     (places, channels), mean = first.shape[1:], first.mean(0)
@@ -33,7 +50,7 @@ def find_start(
     groups = [slice(None)] if places > MAX_SCALARS else [slice(k, k + 1) for k in range(places)]
     for channel, group in ((c, g) for c in range(channels) for g in groups):
         target = first[:, group, channel]
-        tolerance = EXACT * scale[channel] + 2e-7 * target.abs().max()
+        tolerance = slack[channel] + 2e-7 * target.abs().max()
         spread, best, error = _distance(target, mean[group, channel]), None, torch.inf
         for own, shares in candidates if places > MAX_SCALARS else _nearest(fixed, target):
             if (found := _distance(target, (fixed[:, own] * shares).sum(2))) < error:

@@ -11,6 +11,7 @@ from mno_ext.models.rollout.stepper import Stepper, differences, pushed
 
 # The first steps of a record differ from the others, so they get at least this share of a batch.
 YOUNG_SHARE = 0.1
+FEW_STARTS, STILL_SHARE = 8, 0.03
 # A large state is rare, and is where rollouts go wrong. It is drawn up to this many times as often.
 MOST_FAVOURED = 30.0
 DRAWN_BATCHES, DRAWN_VALUES = 64, 1 << 18
@@ -71,6 +72,9 @@ class Windows:
         usable &= (frames % stride == 0) | (frames // stride >= model.young)
         self.starts = usable.flatten().nonzero()[:, 0]
         self.young = self.starts[self.starts % len(frames) < model.young * stride]
+        self.young_ages = self.young % len(frames) // stride
+        if model.history > 1 and int((self.young_ages == 0).sum()) < FEW_STARTS:
+            self._add_starts_from_rest(usable)
         self.shares: np.ndarray | None = None  # cumulative, of the starts
         if favours_rare:
             sizes = coded.states.square().mean(2).flatten().cpu()[self.starts].double()
@@ -81,10 +85,32 @@ class Windows:
         self._drawn, self._used, self._shape = list[Window](), 0, [1, 1]
         self._state = self.rng.bit_generator.state
 
-    def at(self, starts: Tensor, steps: int) -> Window:
-        """For flat numbers of frames, on the device."""
+    def _add_starts_from_rest(self, usable: Tensor) -> None:
+        """A few records cannot teach the first steps. Moments at which the outputs stand still do,
+        once what came before them is hidden."""
+        (count, length), stride, lead = usable.shape, self.coded.stride, self.model.timing.lead
+        frames = self.starts[self.starts % length >= self.model.young * stride]
+        states = self.coded.states.flatten(0, 1)
+        around = [states[(frames + shift).to(self.device)] for shift in (-stride, stride)]
+        speeds = ((around[1] - around[0]) / self.stepper.gain).square().sum(1).cpu()
+        still = frames[speeds.argsort(stable=True)[: int(STILL_SHARE * len(frames))]]
+        ages = torch.arange(lead, self.model.young).expand(len(still), -1)
+        later = still[:, None] + (ages - lead) * stride
+        fits = (later // length == still[:, None] // length) & usable.flatten()[
+            later.clamp(max=count * length - 1)
+        ]
+        repeats = max(
+            1, int(fits.sum()) // max(1, 4 * len(self.young))
+        )  # the true ones keep a share
+        self.young = torch.cat([self.young.repeat(repeats), later[fits]])
+        self.young_ages = torch.cat([self.young_ages.repeat(repeats), ages[fits]])
+
+    def at(self, starts: Tensor, steps: int, ages: Tensor | None = None) -> Window:
+        """For flat numbers of frames. `ages` replaces the number of each one's step."""
+        length, stride = self.coded.states.shape[1], self.coded.stride
+        ages = starts % length // stride if ages is None else ages
+        starts, ages = torch.stack([starts, ages]).to(self.device, non_blocking=True)
         coded, stepper, timing = self.coded, self.stepper, self.model.timing
-        length, stride = coded.states.shape[1], coded.stride
         records, frames = starts // length, (starts % length)[:, None]
         frames = frames + stride * torch.arange(
             1 - self.model.history, steps + 1, device=self.device
@@ -97,23 +123,27 @@ class Windows:
             coded.signals, records, ends * (timing.samples // stride) - timing.delay
         )
         known = stepper.known(coded.fixed[records], signals)
-        return Window(
-            known, stepper.gates(ends // stride - 1), differences(past.flip(1)), targets, counted
-        )
+        gates = stepper.gates(ages[:, None] + torch.arange(steps, device=self.device))
+        return Window(known, gates, differences(past.flip(1)), targets, counted)
 
-    def some(self, count: int, rng: np.random.Generator) -> Tensor:
+    def some(self, count: int, steps: int, rng: np.random.Generator) -> Window:
         if self.shares is None:
             chosen = self.starts[rng.integers(len(self.starts), size=count)]
         else:
             chosen = self.starts[self.shares.searchsorted(self.shares[-1] * rng.random(count))]
+        ages = chosen % self.coded.known.shape[1] // self.coded.stride
         if len(self.young):
             is_young = torch.from_numpy(rng.random(count) < YOUNG_SHARE)
-            chosen = self.young[rng.integers(len(self.young), size=count)].where(is_young, chosen)
-        return chosen.to(self.device)
+            which = rng.integers(len(self.young), size=count)
+            chosen, ages = (
+                self.young[which].where(is_young, chosen),
+                self.young_ages[which].where(is_young, ages),
+            )
+        return self.at(chosen, steps, ages)
 
     def sample(self, count: int) -> Window:
         """Single steps, always the same."""
-        return self.at(self.some(count, np.random.default_rng(0)), 1)
+        return self.some(count, 1, np.random.default_rng(0))
 
     def draw(self) -> Window:
         """`size` windows of `steps` steps. Many batches are gathered at once, which is cheaper."""
@@ -128,7 +158,7 @@ class Windows:
         batches = max(
             1, min(DRAWN_BATCHES, DRAWN_VALUES // (size * steps * len(self.stepper.scales)))
         )
-        known, gates, table, *rest = self.at(self.some(batches * size, self.rng), steps)
+        known, gates, table, *rest = self.some(batches * size, steps, self.rng)
         pieces = zip(*(each.split(size) for each in (known, gates, *rest, *table)), strict=True)
         self._drawn = [Window(a, b, table, c, d) for a, b, c, d, *table in pieces]
 

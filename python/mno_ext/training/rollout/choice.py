@@ -1,42 +1,46 @@
-"""How many states a step must read. Where the outputs are the whole state, one will do."""
+"""Which step to train: how many states it must read, and how it depends on alpha."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mno_ext.training.auto.job import Job
 from mno_ext.training.rollout.course import Course
 
-HISTORIES = {False: (1, 2, 4, 8, 16), True: (1, 2, 4)}  # by whether the state is on a grid
 SHARE, MOST_SECONDS, MOST_STEPS = 0.04, 5.0, 500  # of the budget, for each
 # A longer history must divide the error by this if rollouts fail, as above this share of the
 # outputs' variation. Otherwise it must gain more, most of all after few steps: early in training
 # it also makes up for what the network has yet to learn.
 GAINS, FAILING, TELLING_STEPS = {True: 1.3, False: 2.0}, 0.2, 20
 POOR = 0.1  # above this all are tried, since a delay shows only once it is spanned
+POLYNOMIAL_GAIN = 1.5
 # On a grid a rival is dear, so there is none while a step finds all but this share of its change.
 EXPLAINED = 0.5
 
 
-def choose_history(job: Job, start: Callable[[int], Course], longest: int) -> Course:
-    """Start with ever longer ones, and return the best."""
-    best, budget = start(1), job.budget
-    if budget.steps is not None and SHARE * budget.steps < 1:
+def choose_course(
+    job: Job, start: Callable[..., Course], histories: Sequence[int], few_tasks: bool
+) -> Course:
+    """`start(history)` with ever longer ones, and then with a polynomial in alpha. The best goes
+    on."""
+    best, budget = start(histories[0]), job.budget
+    if (budget.steps is not None and SHARE * budget.steps < 1) or not (histories[1:] or few_tasks):
         return best
 
     def first(steps: int, seconds: float) -> float:
         if budget.seconds is not None:
-            return seconds / min(MOST_SECONDS, SHARE * budget.seconds)
+            done = seconds / min(MOST_SECONDS, SHARE * budget.seconds)
+            return max(done / 3, min(done, steps / TELLING_STEPS))
         return steps / min(MOST_STEPS, int(SHARE * (budget.steps or 0)))
 
     def error(course: Course, progress: Callable[[int, float], float]) -> float:
         loss = course.trainer.lead_in(course.rate, progress)
         return math.sqrt(loss) if math.isfinite(loss) else math.inf
 
-    errors, count = {1: error(best, first)}, best.trainer.at.step
-    for history in HISTORIES[best.on_grid][1:]:
+    errors, count = {histories[0]: error(best, first)}, best.trainer.at.step
+    for history in histories[1:]:
         is_done = best.on_grid and job.processes.mean(best.step_error())[0] < EXPLAINED
         is_late = job.processes.largest(budget.elapsed() > (budget.seconds or math.inf) / 2)[0]
-        if history > longest or is_done or is_late:
+        if is_done or is_late:
             break
         rival = start(history)
         errors[history] = error(rival, lambda steps, _: steps / count)
@@ -46,11 +50,19 @@ def choose_history(job: Job, start: Callable[[int], Course], longest: int) -> Co
             best = rival
         elif errors[best.model.history] < POOR:
             break
-    best.trainer.budget.spent_steps = count * (len(errors) - 1)
     if len(errors) > 1:
         listed = ", ".join(f"{100 * e:.3g}% with {h}" for h, e in errors.items())
         job.say(
             f"Chose a history of {best.model.history}: after {count} steps, "
             f"rollouts erred by {listed}."
         )
+    if few_tasks:
+        free, rival = errors[best.model.history], start(best.model.history, degree=2)
+        if POLYNOMIAL_GAIN * (own := error(rival, lambda steps, _: steps / count)) < free:
+            best = rival
+            job.say(
+                f"Chose a step that is quadratic in alpha: it erred by {100 * own:.3g}%, and "
+                f"a free one by {100 * free:.3g}%."
+            )
+    best.trainer.budget.spent_steps = count * (len(errors) - 1 + few_tasks)
     return best
