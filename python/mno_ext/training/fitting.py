@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from mno_ext.training.processes import join_processes, local_device
 from mno_ext.training.rollout.fitting import fit_rollout
 from mno_ext.training.unlabelled.beyond import check_beyond_labels
 from mno_ext.training.unlabelled.run import has_no_solved_runs, train_on_residuals
-from mno_ext.training.unlabelled.terms import has_no_solved_runs, with_outputs
+from mno_ext.training.unlabelled.terms import with_outputs
 
 
 def fit(
@@ -158,16 +159,20 @@ def _fit(data: Dataset, model: str | Surrogate, **options: Any) -> tuple[Surroga
         if unlimited and (saved := checkpoints.saved):
             whole = saved.get("auto", saved)["settings"]
             budget.seconds, budget.steps = whole["seconds"], whole["steps"]
-        if given.time is not None or isinstance(model, Rollout):
-            return fit_rollout(Job(data, given, budget, device, processes, checkpoints), model)
-        data, model, given, wrapped = on_reference_shape(data, model, given)
-        model, given, held = with_conditions(data, model, given)
-        job = Job(data, given, budget, device, processes, checkpoints)
-        train = train_on_residuals if has_no_solved_runs(data, model, given) else choose_and_train
         speaks = given.progress and processes.rank == 0
         with listening(lambda line: tqdm.write(line, sys.stderr) if speaks else None) as reasons:
-            model, history = train(job, model)
+            train = _train if given.time is None and not isinstance(model, Rollout) else fit_rollout
+            model, history = train(Job(data, given, budget, device, processes, checkpoints), model)
         history.settings["plain_torch"] = reasons or None
-        if given.equations and not history.of_residual:
-            check_beyond_labels(job, model)
-        return wrapped(held(model, history.split)), history
+        return model, history
+
+
+def _train(job: Job, model: str | Surrogate) -> tuple[Surrogate, History]:
+    data, model, given, wrapped = on_reference_shape(job.data, model, job.options)
+    model, given, held = with_conditions(data, model, given)
+    job = replace(job, data=data, options=given)
+    train = train_on_residuals if has_no_solved_runs(data, model, given) else choose_and_train
+    model, history = train(job, model)
+    if given.equations and not history.of_residual:
+        check_beyond_labels(job, model)
+    return wrapped(held(model, history.split)), history
