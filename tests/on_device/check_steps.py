@@ -58,7 +58,9 @@ def smooth(samples=64, own_points=False, masked=False):
     return mno.Dataset(alpha=alpha[:, 0], u=u, x=x, y=y, mask=mask)
 
 
-@pytest.mark.parametrize(("size", "gpu"), [("MEDIUM", "A100"), ("LARGE", "H100")])
+@pytest.mark.parametrize(
+    ("size", "gpu"), [("MEDIUM", "RTX 3090 Ti"), *(("LARGE", gpu) for gpu in GPUS)]
+)
 def test_a_default_separable_step(size, gpu, standin, monkeypatch):
     monkeypatch.setattr(defaults, "choose_size", lambda *_: getattr(defaults, size))
     assert_within(count(standin, smooth(), "separable", gpu, output_scale="linear")[1], 30)
