@@ -1,5 +1,6 @@
 """Test error of our models and their peers at equal time; docs/accuracy.md has the method.
 
+python bench/accuracy.py --seconds 30 300 --models default --cache data
 python bench/accuracy.py --families rough-burgers darcy vorticity --seconds 60
 python bench/accuracy.py --data train.npz test.npz --seconds 60
 """
@@ -51,6 +52,7 @@ def own_errors(model: str, files: list[Path], seconds: float) -> list[float]:
     warnings.simplefilter("ignore", PredictionWarning)  # one test set extrapolates on purpose
     choice = [] if model == DEFAULT else [model]
     fitted = mno.fit(mno.load_data(files[0]), *choice, seconds=seconds, progress=False)
+    print(f"{model} is a {type(fitted).__name__}", file=sys.stderr)
     return [mno.evaluate(fitted, mno.load_data(file)).relative_l2["mean"] for file in files[1:]]
 
 
@@ -66,12 +68,12 @@ def errors(model: str, files: list[Path], seconds: float, threads: int) -> list[
         return own_errors(model, files, seconds)
 
 
-def compare(name: str, files: list[Path], options: argparse.Namespace) -> Errors:
+def compare(name: str, files: list[Path], seconds: float, options: argparse.Namespace) -> Errors:
     """Run the models in turn, each in a fresh process."""
     found = {}
     for model in options.models:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = process.submit(errors, model, files, options.seconds, torch.get_num_threads())
+            job = process.submit(errors, model, files, seconds, torch.get_num_threads())
             found[model] = job.result()
         print(f"{name}, {model}:", ", ".join(f"{e:.3%}" for e in found[model]), flush=True)
     return found
@@ -108,7 +110,7 @@ def parse_options() -> argparse.Namespace:
         choices=[DEFAULT, *MODELS, *PEERS],
         help="default: `default`, with DeepXDE on the five smooth families, or else both FNOs",
     )
-    parser.add_argument("--seconds", type=float, default=300, help="for each fit")
+    parser.add_argument("--seconds", type=float, nargs="+", default=[300], help="for each fit")
     for count in ("--tasks", "--test-tasks", "--inputs"):
         parser.add_argument(count, type=int, help="default: the family's own")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the data between runs")
@@ -126,21 +128,26 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = parse_options()
+def measure(seconds: float, options: argparse.Namespace) -> None:
     rows: dict[str, Errors] = {}
     for family in options.families:
         with tempfile.TemporaryDirectory() as scratch:
             folder = options.cache or Path(scratch)
             folder.mkdir(parents=True, exist_ok=True)
-            rows[family] = compare(family, data_files(family, options, folder), options)
+            rows[family] = compare(family, data_files(family, options, folder), seconds, options)
     for files in options.data:
-        rows[str(files[1])] = compare(str(files[1]), files, options)
-    setting = f"{options.seconds:g} s a fit, {torch.get_num_threads()} thread(s)"
+        rows[str(files[1])] = compare(str(files[1]), files, seconds, options)
+    setting = f"{seconds:g} s a fit, {torch.get_num_threads()} thread(s)"
     for test, where in enumerate(("in", "out of")):
         if tested := {name: row for name, row in rows.items() if row[options.models[0]][test:]}:
             print(f"\nMean relative L2 error in %, {where} distribution ({setting})\n")
             print_table(tested, options.models, test)
+
+
+def main() -> None:
+    options = parse_options()
+    for seconds in options.seconds:
+        measure(seconds, options)
 
 
 if __name__ == "__main__":

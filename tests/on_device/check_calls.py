@@ -17,7 +17,7 @@ def arguments(data, device):
     return [each.to(device) for each in (rows.alpha, rows.u, rows.x[1:4] + 0.01)]
 
 
-@pytest.mark.parametrize("name", ["separable", "spectral", "kernel"])
+@pytest.mark.parametrize("name", ["separable", "spectral", "modal", "kernel"])
 def test_derivatives_between_the_nodes(name, gpu):
     data = heat(24, 16)
     model = mno.fit(data, name, **QUICK)

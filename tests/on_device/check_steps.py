@@ -82,6 +82,22 @@ def test_other_separable_steps(data, options, most, standin):
     )
 
 
+def linear():
+    generator = torch.Generator().manual_seed(0)
+    alpha, u = torch.rand(8, 1, generator=generator), torch.rand(8, 16, 2, generator=generator)
+    x = torch.linspace(0, 1, 12)
+    return mno.Dataset(
+        alpha=alpha, u=u, x=x, y=u[..., :1] * (alpha[:, None] * x).sin() + u[..., 1:]
+    )
+
+
+@pytest.mark.parametrize("data", [smooth, linear])
+def test_a_default_modal_step(data, standin):
+    model, counts = count(standin, data(), "modal", output_scale="linear")
+    assert (model.axes is not None) == (data is linear)
+    assert_within(counts, 30)
+
+
 def plane():
     """Bounded axes, and a hole."""
     u, x = rough(16, (8, 8)).reshape(16, -1), points(*[np.arange(8.0)] * 2)

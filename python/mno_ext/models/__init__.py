@@ -8,6 +8,7 @@ from .kernel.model import KernelMNO
 from .mean import Mean
 from .mionet import MIONet
 from .mno import MNO
+from .modal import ModalMNO
 from .morphed import Morphed
 from .networks import MLP, ConvBranch
 from .one_sample import routes  # noqa: F401 (it registers them)
@@ -36,6 +37,7 @@ __all__ = [
     "KernelMNO",
     "MIONet",
     "Mean",
+    "ModalMNO",
     "Morphed",
     "OperatorModel",
     "OutputScale",

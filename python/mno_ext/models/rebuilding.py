@@ -18,6 +18,7 @@ from .exact import Exact
 from .examples import example_inputs
 from .kernel.model import KernelMNO
 from .mean import Mean
+from .modal import ModalMNO
 from .morphed import Morphed
 from .operator_model import NETWORKS, OperatorModel
 from .packing import unpack
@@ -40,6 +41,7 @@ BUILT_IN: dict[str, type[Surrogate]] = {
     **MODELS,
     "kernel": KernelMNO,
     "spectral": SpectralMNO,
+    "modal": ModalMNO,
     "mean": Mean,
     "morphed": Morphed,
     "exact": Exact,
@@ -158,7 +160,7 @@ class _Reader:
         own = {k: v for k, v in tensors_under(prefix, self.own).items() if "." not in k}
         if is_empty := kind in MODELS.values():
             _check_config(config, len(self.tensors) + (100 if own else 0))  # it may be shallower
-        if kind is SpectralMNO:
+        if kind in (SpectralMNO, ModalMNO):
             _check_size(config, sum(each.numel() for each in self.tensors.values()))
         model = self.built[prefix] = new_model(kind, config | own)
         for path, part in surrogates_in(model, prefix).items():
@@ -213,9 +215,14 @@ def _check_config(config: dict[str, Any], most_layers: int) -> None:
 
 
 def _check_size(config: dict[str, Any], numbers: int) -> None:
-    """A spectral model is built in memory, so its header must not ask for more than is stored."""
-    (p, r), width = config["ranks"], config["width"]
-    if max(config["depth"] * width * max(width, p * r), r * r) > numbers:
+    """These models are built in memory, so a header must not ask for more than is stored."""
+    depth, width = config["depth"], config["width"]
+    if "ranks" in config:
+        p, r = config["ranks"]
+        least = max(depth * width * max(width, p * r), r * r)
+    else:
+        least = width * max((depth - 1) * width, config["modes"] * (1 + config["layout"]["affine"]))
+    if least > numbers:
         raise ValueError("its header declares more weights than it holds")
 
 

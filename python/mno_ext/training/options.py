@@ -11,7 +11,15 @@ import torch
 
 from mno_ext.data import Dataset
 from mno_ext.data.run_names import BadRuns
-from mno_ext.models import MODELS, KernelMNO, OperatorModel, Rollout, SpectralMNO, Surrogate
+from mno_ext.models import (
+    MODELS,
+    KernelMNO,
+    ModalMNO,
+    OperatorModel,
+    Rollout,
+    SpectralMNO,
+    Surrogate,
+)
 from mno_ext.models.exact.conditions import Transform
 from mno_ext.models.mean import kernels_in
 from mno_ext.training.constraints import Projection
@@ -26,6 +34,7 @@ NAMES: dict[str, type[Surrogate]] = {
     "auto": MODELS["separable"],
     **MODELS,
     "spectral": SpectralMNO,
+    "modal": ModalMNO,
     "kernel": KernelMNO,
 }
 ROLLOUT_OPTIONS = {"history", "step", "clip", "periodic"}
@@ -103,8 +112,9 @@ class Options:
                 )
             if unknown := self.architecture.keys() - known:
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
-            if model == "spectral" and (self.density is not None or self.bounds is not None):
-                raise ValueError("density and bounds are not for the spectral model")
+            is_bounded = self.density is not None or self.bounds is not None
+            if is_bounded and model in ("spectral", "modal"):
+                raise ValueError(f"density and bounds are not for the {model} model")
         elif self.architecture:
             names = ", ".join(self.architecture)
             raise ValueError(f"{names}: give this to the model's class, not to fit")
@@ -122,6 +132,8 @@ class Options:
                 "with time, model is a name or a Rollout; for a step of "
                 "your own, pass its class as step"
             )
+        if model == "modal":
+            raise ValueError("the modal model learns whole runs, so it cannot go with time")
         if "amplitude" in self.output_scale:
             raise ValueError("with time, output_scale is linear or log")
         if not isinstance(model, str) and kernels_in(model):

@@ -11,13 +11,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.batches import Batches
 from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import SUBSET_SAMPLES, SUBSET_VALUES, random_part
-from mno_ext.models import ConvBranch, OperatorModel, Scaling, SpectralMNO, Support, Surrogate
+from mno_ext.models import (
+    ConvBranch,
+    ModalMNO,
+    OperatorModel,
+    Scaling,
+    SpectralMNO,
+    Support,
+    Surrogate,
+)
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.exact.model import inside
@@ -34,6 +43,8 @@ from mno_ext.training.history import History
 from mno_ext.training.loop import DivergenceError, Progress, Trainer
 from mno_ext.training.loss import EvenLoss, RelativeLoss, choose_loss
 from mno_ext.training.memory import affordable
+from mno_ext.training.modal import basis, layout
+from mno_ext.training.modal.loss import ModalLoss, solve_head
 from mno_ext.training.objective import Objective
 from mno_ext.training.old_tasks import OldSamples, old_samples
 from mno_ext.training.options import Options
@@ -65,8 +76,10 @@ class Run:
         processes: Processes,
         checkpoints: Checkpoints,
         split: Split | None = None,
+        survey: layout.Survey | None = None,
     ) -> None:
-        """A `split` takes the place of the one that the seed decides, and sets nothing aside."""
+        """A `split` takes the place of the one that the seed decides, and sets nothing aside.
+        A `survey` of its training samples saves a modal model from making one."""
         data = align(model, data) if isinstance(model, Surrogate) else data
         self.data, self.budget, self.device = data, budget, device
         self.processes, self.checkpoints, saved = processes, checkpoints, checkpoints.saved
@@ -81,6 +94,14 @@ class Run:
         if model == "spectral":
             given = data, self.split.train, options.architecture, budget, cores
             model = affordable(lambda: spectral.new_model(*given), device)
+        elif model == "modal":
+            sizes = (
+                options.architecture,
+                layout.worth(budget, cores),
+                survey,
+                "log" not in self.kinds,
+            )
+            model = affordable(lambda: layout.new_model(data, self.split.train, *sizes), device)
         elif isinstance(model, str):
             convolutions = options.bounds is None  # the paper's bounds are for feed-forward nets
             arguments = (model, data, self.split.train, options.architecture, size, convolutions)
@@ -103,6 +124,9 @@ class Run:
         self.recipe = defaults.choose_recipe(model, data, self.split.train, size)
         if (part := spectral_part(model)) is not None:
             self.recipe = spectral.choose_recipe(part, data, self.split.train, cores)
+        self.on_coefficients = options.loss is None and basis.has_coefficients(model, data)
+        if isinstance(model, ModalMNO) and self.on_coefficients:
+            self.recipe = layout.choose_recipe(model)
         if self.origin is not None:
             self.recipe = replace(self.recipe, weight_decay=0.0, noise_decay=0.0)
         if options.learning_rate is not None:
@@ -116,18 +140,20 @@ class Run:
             described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
             checkpoints.identify(described, settings, cores)
 
-    def complete(self, why: str | None = None) -> tuple[Surrogate, History]:
-        """`why` says how the model was chosen."""
+    def complete(
+        self, why: str | None = None, outputs: Choice | None = None
+    ) -> tuple[Surrogate, History]:
+        """`why` says how the model was chosen, and `outputs` are any that were chosen with it."""
         options, processes, saved = self.options, self.processes, self.checkpoints.saved
         if (trainer := self.trainer) is None:
-            self.outputs = self.choose_outputs()
+            self.outputs = outputs or self.choose_outputs()
             self.budget.spent_steps = self.outputs.steps
             trainer = self._trainer(len(self.samples))
         elif self._few_samples() < len(self.samples):
             trainer.train = self._batches(trainer.loss)
         choice = saved.get("choice") if saved else why and [why]
-        outputs = {"notes": self.outputs.notes, "steps": self.budget.spent_steps}
-        self.checkpoints.header |= {"outputs": outputs, "choice": choice}
+        chosen = {"notes": self.outputs.notes, "steps": self.budget.spent_steps}
+        self.checkpoints.header |= {"outputs": chosen, "choice": choice}
         learners = knowledge.learners(self.model)
         self._remember(learners)
         learned = self._supports(learners)  # now, so that the budget pays for it
@@ -168,6 +194,8 @@ class Run:
         with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
             trainer.run(rate, reserve, self.checkpoints, bar)
         processes.align(trainer.optimiser.parameters)
+        if isinstance(trainer.loss, ModalLoss) and self.origin is None and not options.equations:
+            solve_head(trainer.loss, trainer)
         if self.mirrored is not None and self.mirrored.symmetries is None:
             spectral.find_symmetries(self.mirrored, trainer.validation_loss)
         for each, support in zip(learners, learned, strict=True):
@@ -238,6 +266,8 @@ class Run:
             None if loss is None else loss.units,
         )
         shape = self.recipe.batch
+        if isinstance(loss, ModalLoss):
+            return loss.batches(self.data, self.samples, shape, seed)
         return start.training_batches(self.model, self.data, self.samples, shape, seed, units)
 
     def _trainer(self, own_samples: int) -> Trainer:
@@ -256,16 +286,22 @@ class Run:
         if saved := self.checkpoints.saved:  # its scaling is the one that the batches need
             knowledge.take_from_checkpoint(model, saved["model"])
         model.to(self.device).zero_grad()
+        for each in () if saved else learners:
+            if isinstance(each, ModalMNO):
+                basis.prepare(each, data, split.train, each in new, processes)
         drawn = self._unlabelled_samples()
         terms = list(zip(options.equations, drawn, strict=True))
         physics = PhysicsLoss(model, terms, seed) if terms else None
 
         loss = choose_loss(options.loss, model, is_alone=not terms and self.origin is None)
-        targets = None if loss is None else loss.units
+        checked = data, split.validation, recipe.validation_batch, options.seed
+        if self.on_coefficients:
+            loss = ModalLoss(model)
+            validation = loss.validation_batches(*checked)
+        else:
+            units = None if loss is None else loss.units
+            validation = start.validation_batches(model, *checked, units)
         train = self._batches(loss)
-        validation = start.validation_batches(
-            model, data, split.validation, recipe.validation_batch, options.seed, targets
-        )
         if loss is not None:
             loss.calibrate((train.draw() for _ in range(UNIT_BATCHES)), validation.sweep())
             (loss.training_unit,) = processes.mean(loss.training_unit)
@@ -283,7 +319,11 @@ class Run:
         }
         if self.is_ours:
             start.start_inside_subspaces(subspaces)
+        if isinstance(loss, ModalLoss):
+            loss.span = F.normalize(subspaces[loss.model.weights()[0]], dim=0)
         for learner in new:
+            if isinstance(learner, ModalMNO) and not saved:
+                basis.start_weights(learner, subspaces[learner.weights()[0]])
             if isinstance(learner, OperatorModel) and learner.clip is not None:
                 start.start_inside_clip(learner, train)
             if isinstance(learner, SpectralMNO):

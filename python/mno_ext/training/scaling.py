@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mno_ext.data import Dataset
 from mno_ext.data.subsets import bounded_part, inputs_only, random_part
-from mno_ext.models import MLP, Affine, Scaling, Surrogate, choose_knees, warp
+from mno_ext.models import MLP, Affine, ModalMNO, Scaling, Surrogate, choose_knees, warp
 from mno_ext.models.precision import check_precision, is_narrow, refuse
 from mno_ext.schema import INPUTS
 from mno_ext.training.inputs import Piece, explained, pieces
@@ -16,6 +16,8 @@ from mno_ext.training.structure import coordinate_knees
 
 # The samples that decide what kind of quantity an input is.
 EXAMPLES = 512
+# The mean and spread of y come from about this many values, if they span most of its range.
+MOMENT_VALUES = 1 << 22
 # The scale of an output that never varies, relative to its value: the network's noise is then
 # invisible in physical units.
 CONSTANT_OUTPUT_SCALE = 1e-6
@@ -138,7 +140,14 @@ def _moments(
 
 
 def _output_affine(data: Dataset, samples: Tensor) -> Affine:
-    mean, std, low, high = _moments("y", [(data, samples)])
+    some = random_part(samples, max(EXAMPLES, MOMENT_VALUES // data.sample_values))
+    mean, std, low, high = _moments("y", [(data, some)])
+    if len(some) < len(samples):  # the range costs far less than the moments
+        ends = [(each.amin(0), each.amax(0)) for each in _columns("y", [(data, samples)])]
+        lows, highs = (torch.stack(each).double() for each in zip(*ends, strict=True))
+        seen, low, high = high - low, low.minimum(lows.amin(0)), high.maximum(highs.amax(0))
+        if (seen < (high - low) / 2).any():  # rare samples are far larger
+            mean, std, _, _ = _moments("y", [(data, samples)])
     smallest = std[std > 0].min() if std.any() else std.new_ones(())
     constant = CONSTANT_OUTPUT_SCALE * _first_positive(mean.abs(), smallest)
     return Affine(mean, _first_positive(std, constant), low, high)
@@ -179,6 +188,8 @@ def _check_clip(clip: float, y: Affine) -> None:
 
 def has_affine_branch(model: Surrogate) -> bool:
     """Such a branch is there because y is affine in u, which a warp would undo."""
+    if isinstance(model, ModalMNO):
+        return model.axes is not None
     branch = getattr(model, "u_branch", None)
     return isinstance(branch, MLP) and len(branch.layers) == 1
 

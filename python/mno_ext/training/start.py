@@ -10,13 +10,14 @@ from mno_ext.data import Dataset, Samples
 from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import bounded_part, inputs_only
-from mno_ext.models import MLP, Affine, OperatorModel, Surrogate
+from mno_ext.models import MLP, Affine, ModalMNO, OperatorModel, Surrogate
 from mno_ext.models.datasets import warped_outputs
 from mno_ext.models.exact.model import inside
 from mno_ext.models.spectral import spectral_part
 from mno_ext.models.wrapper import with_members
 from mno_ext.training import defaults
 from mno_ext.training.grids import frames_of
+from mno_ext.training.modal.basis import input_subspace
 from mno_ext.training.spectral import validation_samples
 from mno_ext.training.structure import MAX_SUBSPACE_INPUTS, input_subspaces
 
@@ -94,6 +95,9 @@ def find_subspaces(
     for each in with_members(model):
         if isinstance(each, OperatorModel):
             found |= _subspaces(each, data, train, unlabelled)
+        elif isinstance(each, ModalMNO):
+            sources = [(data, train), *((extra, torch.arange(len(extra))) for extra in unlabelled)]
+            found[each.weights()[0]] = input_subspace(each, sources)
     return {
         name: found[weight].cpu() for name, weight in model.named_parameters() if weight in found
     }

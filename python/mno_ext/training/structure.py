@@ -85,7 +85,7 @@ def _polynomials(x: Tensor, degree: int) -> Tensor:
     return (_centred(x).acos()[:, None] * orders).cos().prod(-1)
 
 
-def _principal_directions(rows: Tensor) -> tuple[Tensor, Tensor]:
+def principal_directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The mean squares (r,) and the directions (columns, r) that are not null."""
     moments = sum(piece.double().T @ piece.double() for piece in rows.split(4096))
     values, vectors = torch.linalg.eigh(moments / len(rows))
@@ -107,7 +107,7 @@ def input_subspaces(
         if type(branch) is not MLP or rows is None or rows.shape[1] > MAX_SUBSPACE_INPUTS:
             continue
         weight = getattr(branch.layers[0], "weight", None)
-        values, vectors = _principal_directions(rows)
+        values, vectors = principal_directions(rows)
         if weight is not None and len(values) and weight.shape[1] == len(vectors):
             gain = min(1.0, INPUT_VARIANCE / float(values.sum())) ** 0.5
             found[weight] = (gain * vectors).to(weight.dtype)
@@ -122,7 +122,7 @@ def _centred(rows: Tensor) -> Tensor:
 
 def _span(rows: Tensor) -> Tensor:
     """Orthonormal columns (rows, r) for the functions that are linear in the centred rows."""
-    return _principal_directions(_centred(rows).T)[1]
+    return principal_directions(_centred(rows).T)[1]
 
 
 def affine_rank(data: Dataset, train: Tensor) -> int | None:

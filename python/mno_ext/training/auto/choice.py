@@ -11,7 +11,7 @@ from mno_ext.models.mean import kernels_in
 from mno_ext.training.auto.ending import averaged, conclude
 from mno_ext.training.auto.job import Job, Trained
 from mno_ext.training.auto.kernels import kernel_stage
-from mno_ext.training.auto.networks import run_network
+from mno_ext.training.auto.networks import CHOSE, TRYING, run_network
 from mno_ext.training.auto.scores import Scores
 from mno_ext.training.calibration import LARGEST_SHARE, check_units, tasks_needed
 from mno_ext.training.folds import make_folds, units_of
@@ -95,7 +95,7 @@ def _kernel_share(job: Job) -> float:
         job.say(f"No kernel is tried: {reason}.")
         return 0.0
     split = split_data(data, job.options.seed)
-    on_grid = find_grid(data, split.train) is not None
+    on_grid = find_grid(data, split.train, periodic={}) is not None
     if count <= FEW and not on_grid:
         return BESIDE
     runs = min(count, affordable_runs(BESIDE * job.worth, data.sample_values, data.channels or 1))
@@ -164,7 +164,8 @@ def _auto(job: Job) -> tuple[Surrogate, History]:
 
 
 def _with_notes(job: Job, history: History) -> History:
-    notes = [*job.notes, *(history.settings.get("choice") or ())]
+    own = history.settings.get("choice") or ()
+    notes = [*job.notes, *(note.replace(TRYING, CHOSE, 1) for note in own)]
     return replace(history, settings=history.settings | {"choice": notes})
 
 

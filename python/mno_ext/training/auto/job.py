@@ -18,7 +18,7 @@ from torch import Tensor
 from mno_ext.data import Dataset, Split
 from mno_ext.models import Surrogate, load, save
 from mno_ext.models.datasets import output_chunks
-from mno_ext.training.auto.networks import run_network
+from mno_ext.training.auto.networks import CHOSE, TRYING, run_network
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data, differences
 from mno_ext.training.history import History, Record
@@ -149,7 +149,7 @@ class Job:
         )
         options = options if is_whole else replace(options, coverage=None)
         given = self.data, model, options, budget, self.device, self.processes, checkpoints
-        return run_network(*given, split)
+        return run_network(*given, split, CHOSE if is_whole else TRYING)
 
     def network(
         self, name: str, model: str | Surrogate, split: Split, share: float, scored: Tensor

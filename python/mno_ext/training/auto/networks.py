@@ -1,21 +1,27 @@
-"""Which network `auto` trains. The separable and the spectral one both start, and one goes on."""
+"""Which network `auto` trains. A spectral one and another both start, and one goes on."""
 
 import copy
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from mno_ext.data import Dataset, Split
+from mno_ext.data.stream import needs_streaming
 from mno_ext.data.subsets import bounded_part, random_part
-from mno_ext.models import Surrogate
+from mno_ext.models import OperatorModel, Surrogate
 from mno_ext.training.budget import Budget
 from mno_ext.training.checkpoint import Checkpoints
+from mno_ext.training.defaults import FEW_SAMPLES
 from mno_ext.training.grids import find_grid
 from mno_ext.training.history import History
+from mno_ext.training.modal import layout
 from mno_ext.training.options import Options
+from mno_ext.training.output_choice import Choice
 from mno_ext.training.processes import Processes
 from mno_ext.training.run import Run
+from mno_ext.training.scaling import has_affine_branch
 from mno_ext.training.structure import affine_rank
 
 # The first steps say little, so a start has this many, and this share of the budget, if it can.
@@ -30,6 +36,11 @@ ALLOWANCE = 2.5
 # Inputs are rough if this many patterns leave more than this share of their variation. Outputs
 # that are not rough by the second pair suit the separable network, unless there is time to check.
 ROUGH_INPUTS, ROUGH_OUTPUTS, AMPLE = (24, 0.01), (32, 0.008), 100
+# A modal network needs inputs and outputs of which so many patterns leave at most this share, and
+# one task or this many. Its modes must be found in a small part of the time, and be interpolated.
+MODAL_INPUTS, MODAL_OUTPUTS, MODAL_TASKS = (32, 0.01), (128, 0.005), 64
+MODAL_VALUES, MODAL_VALUES_A_SECOND, MODAL_AXES = 1 << 16, 1 << 24, 4
+CHOSE, TRYING = "Chose", "Trying"
 LOOKED_SAMPLES, LOOKED_POINTS = 256, 2048
 
 
@@ -42,27 +53,36 @@ def run_network(
     processes: Processes,
     checkpoints: Checkpoints,
     split: Split | None = None,
+    verb: str = CHOSE,
 ) -> tuple[Surrogate, History]:
-    """Train `model`, or for "auto" the network that suits the data."""
+    """Train `model`, or for "auto" the network that suits the data, which `verb` announces."""
 
-    def start(name: str | Surrogate) -> Run:
-        given = copy.copy(budget), device, processes, copy.copy(checkpoints), split
+    def start(name: str | Surrogate, survey: layout.Survey | None = None) -> Run:
+        given = copy.copy(budget), device, processes, copy.copy(checkpoints), split, survey
         return Run(data, name, options, *given)
 
     if model != "auto":
         return start(model).complete()
     if saved := checkpoints.saved:
-        is_spectral = saved["settings"]["model"] == "SpectralMNO"
-        return start("spectral" if is_spectral else "separable").complete()
+        names = {"SpectralMNO": "spectral", "ModalMNO": "modal"}
+        return start(names.get(saved["settings"]["model"], "separable")).complete()
     train = data.counted_samples() if split is None else split.train
     whole, (least, most) = budget.seconds or budget.steps or 0, SECONDS if budget.seconds else STEPS
     reason, is_rough = processes.lead(lambda: _look(data, train, options, whole >= AMPLE * least))
+    has_time = least <= AFFORDABLE * whole
+    if is_rough and not has_time:
+        note = f"{verb} the spectral network for rough inputs, with no time to try the other."
+        return start("spectral").complete(note)
+    name, run = "separable", start("separable")
+    outputs = run.choose_outputs()
+    if not is_rough and (survey := processes.lead(partial(_modal_survey, run, outputs))):
+        name, run = "modal", start("modal", survey)
+        reason = reason and "a few patterns make up the inputs and the outputs of many runs"
     if reason:
-        return start("separable").complete(f"Chose the separable network: {reason}.")
-    if least > AFFORDABLE * whole:
-        name, kind = ("spectral", "rough") if is_rough else ("separable", "simple")
-        note = f"Chose the {name} network for {kind} inputs, with no time to try the other."
-        return start(name).complete(note)
+        return run.complete(f"{verb} the {name} network: {reason}.", outputs)
+    if not has_time:
+        note = f"{verb} the {name} network for simple inputs, with no time to try the other."
+        return run.complete(note, outputs)
 
     shortest, longest = (
         min(most, max(least, s * whole)) for s in (TELLING_SHARE, MOST_SHARE[is_rough])
@@ -72,16 +92,16 @@ def run_network(
         spent = seconds if budget.seconds else steps
         return max(spent / longest, min(spent / shortest, steps / TELLING_STEPS))
 
-    runs = {name: start(name) for name in ("separable", "spectral")}
-    outputs = runs["separable"].choose_outputs()
-    starts = {name: run.lead_in(progress, outputs) for name, run in runs.items()}
-    errors = {name: math.sqrt(loss) for name, (loss, _) in starts.items()}
+    runs = {name: run, "spectral": start("spectral")}
+    del run
+    starts = {key: each.lead_in(progress, outputs) for key, each in runs.items()}
+    errors = {key: math.sqrt(loss) for key, (loss, _) in starts.items()}
     allowance = 1 + (ALLOWANCE - 1) * min(1.0, TELLING_STEPS / starts["spectral"][1])
-    wins = errors["spectral"] < allowance * errors["separable"]
-    best, other = ("spectral", "separable") if wins else ("separable", "spectral")
+    wins = errors["spectral"] < allowance * errors[name]
+    best, other = ("spectral", name) if wins else (name, "spectral")
     del runs[other]
     note = (
-        f"Chose the {best} network: after {starts[best][1]} steps it left "
+        f"{verb} the {best} network: after {starts[best][1]} steps it left "
         f"{100 * errors[best]:.3g}% of the variation of y, and the {other} one "
         f"{100 * errors[other]:.3g}% after {starts[other][1]}"
     )
@@ -89,13 +109,32 @@ def run_network(
     return runs[best].complete(note)
 
 
+def _modal_survey(run: Run, outputs: Choice) -> layout.Survey | None:
+    """If a modal network should take the place of this separable one."""
+    data, train, options, model = run.data, run.split.train, run.options, run.model
+    if options.equations or options.loss or not isinstance(model, OperatorModel):
+        return None
+    tasks, values = len(data.task_ids()[train].unique()), data.points * (data.channels or 1)
+    kinds = outputs.scaling.output_kinds() if outputs.scaling else ["linear"]
+    is_scaled = set(kinds) != {"linear"}
+    is_structured = model.u_shape or model.alpha_shape or (has_affine_branch(model) and tasks == 1)
+    is_few = len(train) < FEW_SAMPLES or 1 < tasks < MODAL_TASKS
+    is_large = values > MODAL_VALUES or data.x_dim > MODAL_AXES or needs_streaming(data, train)
+    is_large |= len(train) * values > MODAL_VALUES_A_SECOND * layout.worth(run.budget, 1)
+    if is_scaled or is_structured or is_few or is_large or layout.obstacle(data):
+        return None
+    found = layout.survey(data, train)
+    pairs = (found.inputs, MODAL_INPUTS), (found.outputs, MODAL_OUTPUTS)
+    return None if any((left[count:] > share).any() for left, (count, share) in pairs) else found
+
+
 def _look(
     data: Dataset, train: Tensor, options: Options, has_time: bool
 ) -> tuple[str | None, bool]:
-    """Why the separable network needs no rival, if so, and whether the input fields are rough."""
+    """Why no spectral network is tried, if so, and whether the input fields are rough."""
     if options.equations:
         return "an equation needs its smooth derivatives", False
-    if (layout := find_grid(data, train)) is None:
+    if (layout := find_grid(data, train, periodic={})) is None:
         return "no input lies on the grid of x", False
     points, inputs, outputs = random_part(torch.arange(data.points), LOOKED_POINTS), [], []
     columns = layout["columns"][

@@ -1,0 +1,1 @@
+"""Training a modal model: its layout, its modes, and steps that need no points."""
