@@ -27,8 +27,9 @@ struct Block {
   MNO_DEVICE Block(const DeviceJob& job, const Layout& layout)
       : job(job), net(job.network), layout(layout) {}
 
-  static MNO_DEVICE int warp_row() { return warp_index() / S::kWarpColumns; }
-  static MNO_DEVICE int warp_column() { return warp_index() % S::kWarpColumns; }
+  static MNO_DEVICE unsigned warp() { return opaque(warp_index()); }
+  static MNO_DEVICE int warp_row() { return warp() / S::kWarpColumns; }
+  static MNO_DEVICE int warp_column() { return warp() % S::kWarpColumns; }
   static MNO_DEVICE Values zeros() {
     return {warp_row() * S::kWarpPoints, warp_column() * S::kWarpWidth};
   }
@@ -129,7 +130,7 @@ struct Block {
   static MNO_DEVICE void weight_gradient(Activations delta, Activations input, float* to,
                                          Index pitch, int rows, int columns, bool add) {
     const int blocks = (rows + S::kGradientHeight - 1) / S::kGradientHeight * kGradientColumns;
-    MNO_UNROLL_BY(1) for (int i = warp_index(); i < blocks; i += S::kWarps) {
+    MNO_UNROLL_BY(1) for (int i = warp(); i < blocks; i += S::kWarps) {
       Gradient g = gradient_block(i);
       if (g.left >= columns) continue;
       g.template multiply<Along::kOuter>(delta, input, kPoints);

@@ -38,13 +38,14 @@ struct Input {
     if (!S::kNarrowHead && !b.net.frequency_count) {  // a branch's long rows
       return B::template stage<S::kPoints>(to, b.net.x + first() + from, dim, b.count, columns);
     }
-    const int row = thread_index() % S::kPoints, end = round_up(columns, kDepthStep);
+    const unsigned thread = opaque(thread_index());
+    const int row = thread % S::kPoints, end = round_up(columns, kDepthStep);
     const float* x = coordinates(row);
     const auto feature = [&](int c) {
       return c >= columns ? 0.0f : from + c < dim ? x[from + c] : wave(x, from + c - dim, 0);
     };
     constexpr int kStride = 2 * S::kThreads / S::kPoints;
-    MNO_UNROLL_BY(1) for (int c = thread_index() / S::kPoints * 2; c < end; c += kStride) {
+    MNO_UNROLL_BY(1) for (int c = thread / S::kPoints * 2; c < end; c += kStride) {
       S::Math::write(to.at(0, row, c), feature(c), feature(c + 1));
     }
   }
@@ -69,6 +70,7 @@ struct Input {
 
   // From the gradient of `columns` features, from `from` on.
   MNO_DEVICE void write_x_gradient(const Values& g, int from, int columns) const {
+    const unsigned thread = opaque(thread_index());
     const Network& net = b.net;
     const int dim = net.dim;
     float* to = net.x_gradient + b.item.row_split * net.groups * net.points * dim + first();
@@ -82,10 +84,10 @@ struct Input {
     barrier();
     g.store(b.tile(1));
     barrier();
-    const int row = thread_index() % S::kPoints;
+    const int row = thread % S::kPoints;
     if (row >= b.count) return;
     MNO_UNROLL_BY(1)
-    for (int i = thread_index() / S::kPoints; i < dim; i += S::kThreads / S::kPoints) {
+    for (int i = thread / S::kPoints; i < dim; i += S::kThreads / S::kPoints) {
       float total = from ? to[Index{row} * dim + i] : 0.0f;
       MNO_UNROLL_BY(1) for (int c = 0; c < columns; ++c) {
         const Pair pair = S::Math::read(b.tile(1).at(0, row, c & ~1));
