@@ -174,6 +174,28 @@ def test_repeating_a_call_takes_the_next_step(machine, monkeypatch):
     assert_same_state(fused, exact)
 
 
+@pytest.mark.parametrize("machine", ["gpu-float32"], indirect=True)
+def test_a_captured_period_replays(machine):
+    pair = [twins(machine, [(5, 6)], 1, factors_every=2, bases_every=4)[1] for _ in range(2)]
+    gradients = [torch.randn_like(parameter) for parameter in pair[0].parameters]
+    rate, graph = torch.tensor(0.1, device="cuda"), torch.cuda.CUDAGraph()
+
+    def period(soap):
+        for _ in range(4):
+            for parameter, gradient in zip(soap.parameters, gradients, strict=True):
+                parameter.grad = gradient
+            soap.step(rate)
+
+    captured, eager = pair
+    period(captured), period(eager)
+    with torch.cuda.graph(graph):
+        period(captured)
+    for value in (0.3, 0.2):
+        rate.fill_(value)
+        graph.replay(), period(eager)
+    assert all(map(torch.equal, captured.parameters, eager.parameters))
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -4,7 +4,6 @@ The operators have no autograd formula on purpose. With `torch.library.register_
 `torch.func.jvp` returns zero without an error; `autograd.py` wraps them instead.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,10 +18,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # behind each operator
 
 
 def _launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:
-    function = getattr(libraries.library(like.device), name)
-    stream = torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
-    with torch.cuda.device(like.device) if like.is_cuda else contextlib.nullcontext():
-        function((like, stream, precision, torch.get_num_threads()), *map(_dense, arguments))
+    libraries.launch(name, like, precision, *map(_dense, arguments))
 
 
 def _no_launch(name: str, like: Tensor, precision: int, *arguments: Any) -> None:

@@ -198,7 +198,8 @@ class Soap:
         """Apply the parameters' gradients, and clear them.
 
         A GPU's kernels count the steps themselves, and read a `rate` that is a tensor when they
-        run. A CUDA graph of whole periods of the factors and bases can therefore be replayed.
+        run. After two steps, a CUDA graph can therefore capture a whole period of the factors and
+        bases. Its replays do not advance `steps`.
         """
         self._step(rate, self._library())
 
