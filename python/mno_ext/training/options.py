@@ -107,9 +107,7 @@ class Options:
                 )
             known = {*signature(NAMES[model]).parameters}
             if self.time is not None:
-                known = ROLLOUT_OPTIONS | (
-                    {"width", "depth", "degree"} if model == "auto" else known
-                )
+                known = ROLLOUT_OPTIONS | ({"width", "depth"} if model == "auto" else known)
             if unknown := self.architecture.keys() - known:
                 raise TypeError(f"neither fit nor the {model} model takes {min(unknown)}")
             is_bounded = self.density is not None or self.bounds is not None
@@ -136,8 +134,6 @@ class Options:
             raise ValueError("the modal model learns whole runs, so it cannot go with time")
         if "amplitude" in self.output_scale:
             raise ValueError("with time, output_scale is linear or log")
-        if not isinstance(model, str) and kernels_in(model):
-            raise ValueError("a rollout whose step is a kernel cannot be adapted; fit a new one")
 
     def _check_trainable(self, model: Surrogate) -> None:
         kind = type(model).__name__

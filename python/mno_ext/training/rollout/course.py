@@ -1,11 +1,13 @@
 """The training of one step network: its windows, its optimiser, and how far it is unrolled."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from mno_ext.models.rollout import Rollout
+from mno_ext.models import Rollout, Surrogate
 from mno_ext.models.spectral import spectral_part
 from mno_ext.training import spectral
 from mno_ext.training.auto.job import Job
@@ -65,29 +67,46 @@ class Course:
                 f"a history of {model.history} needs that many whole frames in a row, and one more"
             )
         self.validation = Validation(self.held_out, ROLLOUTS[self.on_grid], HORIZON[self.on_grid])
-        self.recipe = recipe = choose_recipe(model, cores)
-        self.is_adapting = is_adapting
-        self.rate = job.options.learning_rate or recipe.learning_rate * (
-            ADAPTING_RATE if is_adapting else 1
-        )
+        self.job, self.budget, self.is_adapting = job, budget, is_adapting
+        self.recipe = choose_recipe(model, cores)
+        rate = self.recipe.learning_rate * (ADAPTING_RATE if is_adapting else 1)
+        self.rate, self.train.size = job.options.learning_rate or rate, self.recipe.batch
         self.change = float(model.sizes.gain.square().mean())
-        kept = model.trained.rows.to(like) if is_adapting and not job.options.forget else None
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        job, model, recipe = self.job, self.model, self.recipe
+        rehearses = self.is_adapting and not job.options.forget
+        kept = model.trained.rows.to(model._like()) if rehearses else None
         optimiser = Soap(
             [each for each in model.parameters() if each.requires_grad],
             stacked=spectral.stacked_parameters(model),
             weight_decay=recipe.weight_decay,
             bases_every=recipe.bases_every,
         )
-        given = (
-            Objective(model, self.validation, self.on_grid, kept),
-            optimiser,
-            Constraints(model),
-            self.train,
-            self.validation,
+        objective: Any = Objective(model, self.validation, self.on_grid, kept)
+        batches: list[Any] = [self.train, self.validation]  # they stand in for those of samples
+        trainer = Trainer(
+            *(
+                objective,
+                optimiser,
+                Constraints(model),
+                batches[0],
+                batches[1],
+                self.budget,
+                job.processes,
+            ),
+            job.options.callback,
+            self._after,
         )
-        self.trainer = Trainer(*given, budget, job.processes, job.options.callback, self._after)  # type: ignore[arg-type]
-        self.trainer.validations = VALIDATIONS[self.on_grid]
-        self.train.size = recipe.batch
+        trainer.validations = VALIDATIONS[self.on_grid]
+        return trainer
+
+    def use(self, step: Surrogate) -> None:
+        """Put another step in the model."""
+        self.model.step = step
+        stepper = self.train.stepper._replace(step=self.model.stepper().step)
+        self.train.stepper = self.held_out.stepper = self.validation.stepper = stepper
 
     def _after(self, _: Record) -> float:
         """Set the windows after a validation, and return the weight decay."""

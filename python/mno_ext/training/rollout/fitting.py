@@ -1,10 +1,8 @@
 """One run of `fit` with a time axis."""
 
 import copy
-import math
 import sys
 import warnings
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,19 +12,18 @@ from tqdm import tqdm
 from mno_ext.data import Split
 from mno_ext.models import Rollout, Surrogate
 from mno_ext.models.configuration import summarize
+from mno_ext.models.mean import kernels_in
 from mno_ext.models.records import fingerprint
 from mno_ext.training import defaults
-from mno_ext.training.auto.choice import choose_and_train
 from mno_ext.training.auto.job import Job, from_bytes, to_bytes
-from mno_ext.training.budget import Budget
-from mno_ext.training.checkpoint import Checkpoints, describe_data
+from mno_ext.training.checkpoint import describe_data
 from mno_ext.training.history import History, Record
 from mno_ext.training.output_choice import wanted_kinds
-from mno_ext.training.rollout import bands, knowledge, steps
+from mno_ext.training.rollout import bands, kernel, knowledge, steps
 from mno_ext.training.rollout.blueprint import Blueprint
-from mno_ext.training.rollout.choice import choose_course
 from mno_ext.training.rollout.course import Course
 from mno_ext.training.rollout.held import Held, coded_for, hold, split_records
+from mno_ext.training.rollout.history import choose_history
 from mno_ext.training.rollout.records import read_like, read_time
 from mno_ext.training.rollout.windows import Windows
 from mno_ext.training.run import _BAR
@@ -34,10 +31,7 @@ from mno_ext.training.skill import MARGIN, FitWarning
 
 # The values of the outputs that are held: for each second of the budget, at least and at most.
 HELD_PER_SECOND, HELD_VALUES = 1 << 19, (1 << 24, 1 << 28)
-KERNEL_PAIRS = 1500
 HISTORIES = {False: (1, 2, 4, 8, 16), True: (1, 2, 4)}  # by whether the state is on a grid
-# With fewer tasks, but twice as many as it has terms, a quadratic in alpha is tried.
-FEW_TASKS, MOST_TERMS = 300, 45
 # The share of a budget that is left for the end, and the most seconds: without bands, and with.
 RESERVE = (0.04, 3.0), (0.1, 10.0)
 UNEXPLAINED_START = 0.3  # of the outputs' variation
@@ -83,21 +77,32 @@ def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
     else:
         assert isinstance(model, str)
         course = _new_course(job, model, held, cores)
-    model, trainer = course.model, course.trainer
+    model, rival = course.model, state.get("rival", 0.0)
     if isinstance(given, str) and not saved:
         knowledge.describe(model, data, split, forgets=False)
         knowledge.record_states(model, held, course.train.coded, forgets=False)
+        if given == "auto" and not options.architecture.keys() - {"history", "clip", "periodic"}:
+            rival = kernel.rival_seconds(job, course, len(data.task_ids().unique()))
     if job.checkpoints.path is not None:
-        own = {
+        job.checkpoints.header["rollout"] = {
+            "model": state["model"] if saved else to_bytes(model),
             "stride": course.train.coded.stride,
-            "spent": trainer.budget.spent_steps,
+            "spent": course.budget.spent_steps,
+            "rival": rival,
             "notes": job.notes,
         }
-        job.checkpoints.header["rollout"] = own | {
-            "model": state["model"] if saved else to_bytes(model)
-        }
 
-    records = _fit_kernel(job, course) if given == "kernel" else _train(job, course, split)
+    share, most = RESERVE[options.coverage is not None]
+    reserve = min(most, share * (budget.seconds or 0))
+    if given == "kernel" or kernels_in(model):
+        step, records = kernel.fit_kernel(
+            job, course, (budget.seconds or 0) - budget.elapsed() - 2 * reserve
+        )
+        course.use(step)
+    else:
+        records = _train(job, course, split, reserve + 1.2 * rival)
+    if rival:
+        kernel.take_if_better(job, course, rival)
     if isinstance(given, Rollout):
         knowledge.describe(model, data, split, options.forget)
         knowledge.record_states(model, held, course.train.coded, options.forget)
@@ -170,28 +175,22 @@ def _new_course(job: Job, name: str, held: Held, cores: int) -> Course:
         lambda: Blueprint(held, "own" if maker else name, logarithmic, periodic)
     )
 
-    def start(history: int, **form: int) -> Course:
+    def start(history: int) -> Course:
         model, coded = blueprint.outline(history, clip), blueprint.coded
         windows = Windows(model, coded, held.allowed(held.trains, blueprint.lead * coded.stride))
         if len(windows.starts):
-            model.step = steps.new_step(
-                blueprint, model, windows, kind, given | form, job.budget, cores
-            )
+            model.step = steps.new_step(blueprint, model, windows, kind, given, job.budget, cores)
         return Course(job, model, held, coded, copy.copy(job.budget), cores)
 
     longest = max(1, (held.known.shape[1] // blueprint.coded.stride + 2) // 3)
     if history is not None and history > longest:
         raise ValueError(f"history must be at most {longest}, a third of the steps of a record")
     histories = [each for each in HISTORIES[blueprint.on_grid] if each <= longest]
-    tasks, terms = len(data.task_ids().unique()), math.comb((data.alpha_dim or 0) + 2, 2)
-    is_dense = name == kind == "auto" and not blueprint.on_grid and "degree" not in given
-    few_tasks = is_dense and 1 < terms <= min(MOST_TERMS, tasks / 2) and tasks < FEW_TASKS
-    return choose_course(job, start, histories if history is None else [history], few_tasks)
+    return choose_history(job, start, histories if history is None else [history])
 
 
-def _train(job: Job, course: Course, split: Split) -> list[Record]:
+def _train(job: Job, course: Course, split: Split, reserve: float) -> list[Record]:
     trainer, options, saved = course.trainer, job.options, job.checkpoints.saved
-    share, most = RESERVE[options.coverage is not None]
     if saved:
         trainer.load_state_dict(saved)
     elif course.is_adapting:
@@ -201,38 +200,9 @@ def _train(job: Job, course: Course, split: Split) -> list[Record]:
         print(f"Validating on {split.description}.{resumes}", file=sys.stderr)
     done = min(1.0, trainer.at.share)
     with tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks) as bar:
-        trainer.run(course.rate, min(most, share * (job.budget.seconds or 0)), job.checkpoints, bar)
+        trainer.run(course.rate, reserve, job.checkpoints, bar)
     job.processes.align(trainer.optimiser.parameters)
     return trainer.records
-
-
-def _fit_kernel(job: Job, course: Course) -> list[Record]:
-    """In place of the network that has found the history."""
-    model, seconds = course.model, job.budget.seconds
-    rows, changes = (each.cpu() for each in steps.some_pairs(course.train, KERNEL_PAIRS))
-    budget = Budget(seconds and max(0.1, seconds - job.budget.elapsed()), job.budget.steps)
-    options = replace(
-        job.options,
-        time=None,
-        coverage=None,
-        progress=False,
-        architecture={},
-        output_scale="linear",
-    )
-    unsaved = Checkpoints(None, False, job.processes)
-    pairs = Job(
-        steps.as_dataset(model, rows, changes, False),
-        options,
-        budget,
-        job.device,
-        job.processes,
-        unsaved,
-    )
-    model.step, history = choose_and_train(pairs, "kernel")
-    model.step.support = model.step.seen = None
-    stepper = course.train.stepper._replace(step=model.stepper().step)
-    course.train.stepper = course.held_out.stepper = course.validation.stepper = stepper
-    return history.records
 
 
 def _check_skill(course: Course, errors: Tensor) -> bool:

@@ -12,7 +12,7 @@ from mno_ext.data.records.signals import time_spans
 from mno_ext.data.records.views import between
 from mno_ext.data.subsets import random_part
 from mno_ext.models import Affine, Scaling, measure_tasks
-from mno_ext.models.rollout import Rollout
+from mno_ext.models.rollout import Dense, Rollout
 from mno_ext.models.rollout.watching import leading_state, remainders, summaries
 from mno_ext.training import knowledge, seen
 from mno_ext.training.rollout.held import Held
@@ -28,7 +28,7 @@ LEAST_REACH, LEAST_REMAINDER = 0.5, 0.01  # in standard deviations
 # The values of whole records that give the scaling and the support.
 LOOKED_VALUES = 1 << 21
 # Inversion's statistics come from about so many steps in all, and from no more of one record.
-TIMED_STEPS, LONGEST = {False: 3200, True: 32}, 200
+DENSE_STEPS, GRID_STEPS, OTHER_STEPS, LONGEST = 3200, 32, 600, 150
 
 
 def describe(model: Rollout, data: Dataset, split: Split, forgets: bool) -> None:
@@ -98,12 +98,13 @@ def record_states(model: Rollout, held: Held, coded: Coded, forgets: bool) -> No
 def record_statistics(model: Rollout, data: Dataset, split: Split, on_grid: bool) -> None:
     """Those for inversion, from the beginnings of a few held-out records."""
     timing = model.timing
+    total = GRID_STEPS if on_grid else DENSE_STEPS if type(model.step) is Dense else OTHER_STEPS
     steps = min(
         LONGEST,
-        TIMED_STEPS[on_grid] // 4,
+        total // 4,
         (time_spans(data, timing.axis)[:, 1].max() - timing.origin) / timing.interval,
     )
-    some = random_part(split.validation, max(2, int(TIMED_STEPS[on_grid] / max(1, steps))))
+    some = random_part(split.validation, max(2, int(total / max(1, steps))))
     view = between(
         data, timing.axis, np.array([[-np.inf, timing.origin + (steps + 0.01) * timing.interval]])
     )

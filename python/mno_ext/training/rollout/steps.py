@@ -56,15 +56,14 @@ def new_step(
 ) -> Surrogate:
     """`kind` is a model's name, or makes a model from its four sizes."""
     rows, changes = some_pairs(windows, FEWEST_PAIRS if blueprint.on_grid else MOST_PAIRS)
-    tasks = sum(part.size for part, is_alpha in blueprint.fixed_parts if is_alpha)
     if kind == "auto" and not blueprint.on_grid:
         seconds = cores * budget.seconds if budget.seconds else STEP_SECONDS * (budget.steps or 0)
         width = 16 * min(
             8, 2 + changes.shape[1] // 6 + rows.shape[1] // 48 + (seconds > AMPLE_SECONDS)
         )
         step = Dense(
-            tasks or None,
-            rows.shape[1] - tasks,
+            None,
+            rows.shape[1],
             1,
             channels=changes.shape[1],
             **{"width": width, "depth": 2 + (seconds > AMPLE_SECONDS / 4)} | given,
@@ -74,6 +73,7 @@ def new_step(
     if blueprint.on_grid:
         pairs, layout = as_dataset(model, rows, changes, True), blueprint.grid_layout(model.history)
         return spectral.new_model(pairs, torch.arange(len(rows)), given | layout, budget, cores)
+    tasks = sum(part.size for part, is_alpha in blueprint.fixed_parts if is_alpha)
     pairs = as_dataset(model, rows, changes, False, tasks)
     if isinstance(kind, str):
         return defaults.new_model(kind, pairs, torch.arange(len(rows)), given, affine=False)
@@ -88,11 +88,9 @@ def new_step(
 
 def _start_linear(step: Dense, rows: Tensor, changes: Tensor) -> None:
     """By least squares, so that the network only has to learn what is not linear."""
-    own, terms = nn.functional.pad(rows[:, step.tasks :], (1, 0), value=1.0), step.terms(rows)
-    rows, changes = (own[..., None] * terms[:, None]).flatten(1).double(), changes.double()
+    rows, changes = nn.functional.pad(rows, (1, 0), value=1.0).double(), changes.double()
     gram = rows.T @ rows + RIDGE * len(rows) * torch.eye(rows.shape[1])
-    linear = torch.linalg.solve(gram, rows.T @ changes)
-    step.linear.copy_(linear.reshape(step.linear.shape))
+    step.linear.copy_(linear := torch.linalg.solve(gram, rows.T @ changes))
     step.gain.copy_((changes - rows @ linear).square().mean(0).sqrt().clamp(min=LEAST_GAIN))
 
 

@@ -1,4 +1,4 @@
-"""Which step to train: how many states it must read, and how it depends on alpha."""
+"""How many states a step must read. Where the outputs are the whole state, one will do."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,18 +12,14 @@ SHARE, MOST_SECONDS, MOST_STEPS = 0.04, 5.0, 500  # of the budget, for each
 # it also makes up for what the network has yet to learn.
 GAINS, FAILING, TELLING_STEPS = {True: 1.3, False: 2.0}, 0.2, 20
 POOR = 0.1  # above this all are tried, since a delay shows only once it is spanned
-POLYNOMIAL_GAIN = 1.5
 # On a grid a rival is dear, so there is none while a step finds all but this share of its change.
 EXPLAINED = 0.5
 
 
-def choose_course(
-    job: Job, start: Callable[..., Course], histories: Sequence[int], few_tasks: bool
-) -> Course:
-    """`start(history)` with ever longer ones, and then with a polynomial in alpha. The best goes
-    on."""
+def choose_history(job: Job, start: Callable[[int], Course], histories: Sequence[int]) -> Course:
+    """Start with ever longer ones, and return the best."""
     best, budget = start(histories[0]), job.budget
-    if (budget.steps is not None and SHARE * budget.steps < 1) or not (histories[1:] or few_tasks):
+    if budget.steps is not None and SHARE * budget.steps < 1:
         return best
 
     def first(steps: int, seconds: float) -> float:
@@ -56,13 +52,5 @@ def choose_course(
             f"Chose a history of {best.model.history}: after {count} steps, "
             f"rollouts erred by {listed}."
         )
-    if few_tasks:
-        free, rival = errors[best.model.history], start(best.model.history, degree=2)
-        if POLYNOMIAL_GAIN * (own := error(rival, lambda steps, _: steps / count)) < free:
-            best = rival
-            job.say(
-                f"Chose a step that is quadratic in alpha: it erred by {100 * own:.3g}%, and "
-                f"a free one by {100 * free:.3g}%."
-            )
-    best.trainer.budget.spent_steps = count * (len(errors) - 1 + few_tasks)
+    best.trainer.budget.spent_steps = count * (len(errors) - 1)
     return best
