@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", PredictionWarning)  # they are counted
-    print_row("Case", "Model", "Mean, %", "Median, %", "Last tenth, %", "Unsupported")
+    print_row("Case", "Model", "Mean, %", "Median, %", "Last tenth, %", "Unsupported", header=True)
     for case in options.cases:
         train, test = CASES[case]()
         late = test.x[:, 0] > 0.9 * test.x[:, 0].max()

@@ -135,7 +135,8 @@ class Trainer:
         self.best_weights = _weights(self.model)
         self.average = _Average(optimiser.parameters)
         self.total = torch.zeros((), device=validation.device)  # of the losses since validating
-        self.one = torch.ones_like(self.total)  # or each backward pass would make its own
+        # It spares a GPU a launch in each pass, but giving it makes torch import sympy, slowly.
+        self.one = None if self.total.is_cpu else torch.ones_like(self.total)
         before = budget.elapsed()
         self.at = _Position(first_loss=self.validation_loss())
         self.validation_seconds = budget.elapsed() - before

@@ -118,7 +118,7 @@ class Course:
         return self.recipe.weight_decay
 
     @torch.no_grad()
-    def step_error(self) -> float:
-        """On held-out frames, relative to the usual change."""
-        window = self.held_out.sample(16 if self.on_grid else 1024)
-        return float((window.rolled(self.held_out.stepper).square().mean() / self.change).sqrt())
+    def step_error(self, windows: Windows) -> float:
+        """Relative to the usual change."""
+        window = windows.sample(16 if self.on_grid else 1024)
+        return float((window.rolled(windows.stepper).square().mean() / self.change).sqrt())

@@ -106,7 +106,7 @@ def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
     if isinstance(given, Rollout):
         knowledge.describe(model, data, split, options.forget)
         knowledge.record_states(model, held, course.train.coded, options.forget)
-    model.trained.error, model.bands = max(1e-4, min(0.3, course.step_error())), None
+    model.trained.error, model.bands = max(1e-4, min(0.3, course.step_error(course.held_out))), None
     knowledge.record_statistics(model, data, split, course.on_grid)
     if options.coverage is not None:
         bands.calibrate(model, data, split, set_aside, options.coverage)

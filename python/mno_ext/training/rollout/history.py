@@ -34,7 +34,7 @@ def choose_history(job: Job, start: Callable[[int], Course], histories: Sequence
 
     errors, count = {histories[0]: error(best, first)}, best.trainer.at.step
     for history in histories[1:]:
-        is_done = best.on_grid and job.processes.mean(best.step_error())[0] < EXPLAINED
+        is_done = best.on_grid and job.processes.mean(best.step_error(best.train))[0] < EXPLAINED
         is_late = job.processes.largest(budget.elapsed() > (budget.seconds or math.inf) / 2)[0]
         if is_done or is_late:
             break

@@ -27,7 +27,7 @@ def rival_seconds(job: Job, course: Course, tasks: int) -> float:
     is_small = not course.on_grid and len(course.train.stepper.scales) <= MOST_COLUMNS
     if not (is_few and is_small and job.worth >= LEAST_WORTH) or job.options.callback:
         return 0.0
-    is_clean = job.processes.mean(course.step_error())[0] < NOISY
+    is_clean = job.processes.mean(course.step_error(course.train))[0] < NOISY
     return min(MOST_SECONDS, SHARE * job.worth) * is_clean
 
 
