@@ -11,6 +11,7 @@ from emulation.harness import GPUS
 from field_cases import heat, points, rough
 from mno_ext.training import defaults
 from mno_ext.training.loop import Trainer
+from rollout_cases import drifting, forced
 
 
 class Counted(Exception):
@@ -117,3 +118,15 @@ def test_a_spectral_step(data, beside_layers, standin):
     """A layer is two transforms and two kernels, and backward also two sums."""
     model, counts = count(standin, data(), "spectral", steps=10, output_scale="linear", depth=4)
     assert_within(counts, beside_layers + 10 * model.depth, steps=10)
+
+
+@pytest.mark.parametrize(
+    ("data", "name", "most"),
+    [
+        pytest.param(lambda: forced(12, 1.5), "auto", 100, id="state"),
+        pytest.param(lambda: drifting(12, modes=6, nodes=16), "spectral", 260, id="field"),
+    ],
+)
+def test_a_rollouts_step(data, name, most, standin, monkeypatch):
+    monkeypatch.setattr("mno_ext.training.rollout.windows.DRAWN_BATCHES", 8)  # so that it draws
+    assert_within(count(standin, data(), name, steps=10, time="t")[1], most, steps=10)

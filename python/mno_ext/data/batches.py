@@ -36,7 +36,7 @@ class WholeFrames(Samples):
     numbers: Tensor  # (1 or samples, frames of each)
 
 
-def _sent(indices: Tensor, device: torch.device) -> Tensor:
+def send(indices: Tensor, device: torch.device) -> Tensor:
     """A copy to a GPU may wait for its earlier work, unless it starts from pinned memory."""
     return (
         indices.pin_memory().to(device, non_blocking=True)
@@ -86,7 +86,7 @@ class _Frames:
         turns = torch.arange(samples.numel()).view_as(samples) if offset else samples
         turns = turns[..., None] * self.count + torch.arange(self.count)
         shares = (turns * self.STRIDE + offset % (1 << 20) / (1 << 20)) % 1
-        return _sent((shares * len(self.x)).long() % len(self.x), self.x.device)
+        return send((shares * len(self.x)).long() % len(self.x), self.x.device)
 
     def take(self, samples: Tensor, frames: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         at = samples if frames is None else (samples[..., None], frames)
@@ -106,7 +106,7 @@ class _OwnPoints:
         """For samples that are numbered on the CPU, where their points are picked too."""
         samples = samples[..., None]
         points = self.starts[samples] + (self.window + offset) % self.counts[samples]
-        points = _sent(points, self.x.device)
+        points = send(points, self.x.device)
         return self.x[points], self.y[points], None
 
 
@@ -189,7 +189,7 @@ class Batches:
         self.rng.bit_generator.state = state["generator"]
 
     def _take(self, on_host: Tensor, offset: int) -> Samples:
-        samples = _sent(on_host, self.device)
+        samples = send(on_host, self.device)
         tasks = samples if self.u is None else samples[:, :1]  # one input must span the batch
         alpha = None if self.alpha is None else self.alpha[tasks]
         u = None if self.u is None else self.u[samples]

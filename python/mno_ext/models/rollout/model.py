@@ -1,8 +1,10 @@
 """A step, repeated from a record's start; docs/time.md describes it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from ...data.records.retiming import timed_like
 from ...schema import Schema
 from .. import calls, hyperparameters
 from ..precision import check_precision
+from ..spectral import SpectralMNO
 from ..spectral.grid import _is_plain
 from ..surrogate import Surrogate
 from . import readout
@@ -194,12 +197,16 @@ class Rollout(Surrogate):
         points = step_points(self.places, step.channels == self.state.size).to(like.dtype)
         first = step.alpha_dim or 0
 
+        at_nodes: Callable[[], Any] = nullcontext
+        is_traced = torch.compiler.is_compiling()
+        if type(step) is SpectralMNO and step.scaling is None and not is_traced:
+            numbers = step.grid.whole_frames(points[None], None)  # once, since it waits for a GPU
+            at_nodes = at_nodes if numbers is None else partial(step.grid.given, numbers)
+
         def call(rows: Tensor) -> Tensor:
-            return (
-                step(rows[:, :first] if first else None, rows[:, first:], points)
-                .flatten(1)
-                .to(rows.dtype)
-            )
+            with at_nodes():
+                change = step(rows[:, :first] if first else None, rows[:, first:], points)
+            return change.flatten(1).to(rows.dtype)
 
         return Stepper(
             step.of_rows if type(step) is Dense else call,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -28,13 +29,19 @@ GATHERED_VALUES = 1 << 23
 Frames = Callable[[Tensor, Tensor], Tensor]
 
 
+class _Given(threading.local):
+    frames: tuple["Grid | None", Tensor | None] = None, None
+
+
+_given = _Given()
+
+
 class Grid(Float64Buffers):
     """Nodes along each axis of x. Those along `axes` make a frame; the others number the frames."""
 
     table: Tensor  # (most nodes, d), physical; a shorter axis repeats its last node
     first_frame: Tensor  # (nodes of a frame, d)
     corners: Tensor  # (frames, d): the first node of each
-    _given: Tensor | None = None
 
     def __init__(
         self, nodes: Sequence[Any], axes: Sequence[int], periodic: dict[int, float] | None
@@ -105,20 +112,21 @@ class Grid(Float64Buffers):
     def given(self, numbers: Tensor) -> Iterator[None]:
         """Inside the block, `sample` takes its points to be the `whole_frames` with these numbers.
         To find that out, it would have to wait for a GPU."""
-        self._given = numbers
+        before, _given.frames = _given.frames, (self, numbers)
         try:
             yield
         finally:
-            self._given = None
+            _given.frames = before
 
     def sample(self, frames: Frames, samples: int, x: Tensor, affine: Affine | None) -> Tensor:
         """(B, J, C) at standardized points (1 or B, J, d).
 
         Where the points can be read, only the frames that they need are computed.
         """
-        is_plain, whole = _is_plain(x) and bool(samples and x.numel()), self._given
-        if whole is None and is_plain:
-            whole = self.whole_frames(x, affine)
+        is_plain, whole = _is_plain(x) and bool(samples and x.numel()), None
+        if is_plain:
+            grid, whole = _given.frames
+            whole = whole if grid is self else self.whole_frames(x, affine)
         if whole is not None:
             owners = torch.arange(samples, device=x.device).repeat_interleave(whole.shape[1])
             return frames(owners, whole.expand(samples, -1).flatten()).reshape(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mno_ext.data.batches import send
 from mno_ext.models.rollout import Rollout
 from mno_ext.models.rollout.stepper import Stepper, differences, pushed
 
@@ -109,7 +110,7 @@ class Windows:
         """For flat numbers of frames. `ages` replaces the number of each one's step."""
         length, stride = self.coded.states.shape[1], self.coded.stride
         ages = starts % length // stride if ages is None else ages
-        starts, ages = torch.stack([starts, ages]).to(self.device, non_blocking=True)
+        starts, ages = send(torch.stack([starts, ages]), self.device)
         coded, stepper, timing = self.coded, self.stepper, self.model.timing
         records, frames = starts // length, (starts % length)[:, None]
         frames = frames + stride * torch.arange(
