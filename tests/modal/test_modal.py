@@ -175,7 +175,7 @@ def test_auto_takes_it_for_many_smooth_runs_repeats_and_resumes(tmp_path):
 
 
 def test_auto_leaves_noisy_outputs_to_a_trunk_that_smooths_them():
-    data = wave(2400, times=np.linspace(0, 1, 9))
+    data = wave(2400, times=[0, 1])
     noisy = changed(
         data, y=data.y + 0.03 * torch.tensor(np.random.default_rng(0).normal(size=data.y.shape))
     )

@@ -124,8 +124,9 @@ def _modal_survey(run: Run, outputs: Choice) -> layout.Survey | None:
     if is_scaled or is_structured or is_few or is_large or layout.obstacle(data):
         return None
     found = layout.survey(data, train)
-    pairs = (found.inputs, MODAL_INPUTS), (found.outputs, MODAL_OUTPUTS)
-    return None if any((left[count:] > share).any() for left, (count, share) in pairs) else found
+    modes = min(MODAL_OUTPUTS[0], values // 2)  # enough modes would make up noise too
+    is_rough = (found.inputs[MODAL_INPUTS[0] :] > MODAL_INPUTS[1]).any()
+    return None if is_rough or (found.outputs[modes:] > MODAL_OUTPUTS[1]).any() else found
 
 
 def _look(

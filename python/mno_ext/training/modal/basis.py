@@ -53,8 +53,13 @@ def pairs(model: ModalMNO, data: Dataset, samples: Tensor) -> Iterator[tuple[Ten
         y = torch.atleast_3d(chunk.y).to(model.head.device)
         if not model._is_output_affine():
             y = scaling.y.warped(y, amplitudes(scaling, chunk))
-        # A chunk is a copy, and float32 values need no more digits to lose their offset.
-        y = y.sub_(scaling.y.shift.to(y.dtype)).div_(scaling.y.scale.to(y.dtype))
+        # A chunk is a copy. For speed it stays in float32, and loses its offset in two parts.
+        shift = scaling.y.shift.to(y.dtype)
+        y = (
+            y.sub_(shift)
+            .sub_((scaling.y.shift - shift).to(y.dtype))
+            .div_(scaling.y.scale.to(y.dtype))
+        )
         rows, shifts = network_inputs(model, chunk)
         y = (y if is_sorted else y[:, numbers]).to(model.table.dtype)
         y = y if model.ring is None or shifts is None else model.ring.shifted(y, shifts)
