@@ -1,6 +1,7 @@
-"""Where a step's time goes: against points and density, and as shares of a default fit."""
+"""Where a step's time goes: against points and density, on `small`, and in a default fit."""
 
-import time
+import argparse
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +9,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from timing import compare, print_row
+from timing import compare, now, print_row
 from workloads import WORKLOADS, make_step
 
 import mno_ext as mno
@@ -52,13 +53,32 @@ def timed(owner: object, name: str, part: str, seconds: dict[str, float]) -> Ite
     function = getattr(owner, name)
 
     def clocked(*arguments: object) -> object:
-        start = time.perf_counter()
+        start = now()
         result = function(*arguments)
-        seconds[part] += time.perf_counter() - start
+        seconds[part] += now() - start
         return result
 
     with mock.patch.object(owner, name, clocked):
         yield
+
+
+def small_step() -> None:
+    workload, library = WORKLOADS["small"], libraries.library(torch.device("cpu"))
+    step = make_step(workload.model("cpu"), workload.data("cpu"), True, "auto")
+    parts = {"points": "Point stage", "samples": "Sample stage", "samples_backward": "Sample stage"}
+    rounds = []
+    for _ in range(31):
+        seconds: dict[str, float] = defaultdict(float)
+        with ExitStack() as stack:
+            for name, part in parts.items():
+                stack.enter_context(timed(library, name, part, seconds))
+            start = now()
+            step()
+            seconds["Python and autograd"] = now() - start - sum(seconds.values())
+        rounds.append(seconds)
+    print_row("Part of a step on `small`", "ms", header=True)
+    for part in rounds[0]:
+        print_row(part, f"{1e3 * statistics.median(each[part] for each in rounds):.1f}")
 
 
 def fit_shares() -> None:
@@ -85,6 +105,12 @@ def fit_shares() -> None:
 
 
 if __name__ == "__main__":
-    for table in (growth, sparse_against_dense, fit_shares):
+    tables = {
+        each.__name__: each for each in (growth, sparse_against_dense, small_step, fit_shares)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", choices=tables, help="default: all")
+    chosen = parser.parse_args().table
+    for table in [tables[chosen]] if chosen else tables.values():
         table()
         print()

@@ -15,6 +15,8 @@ import mno_ext as mno
 from mno_ext.models import MODELS
 from mno_ext.training import defaults
 
+# What 30 s on the whole of `conservation` give.
+MODAL = {"width": 160, "depth": 3, "modes": 128}
 JOBS = {
     "predict `grid`": (WORKLOADS["grid"], False),
     "predict `small`": (WORKLOADS["small"], False),
@@ -24,13 +26,14 @@ JOBS = {
 
 def fitted_models() -> dict[str, mno.Surrogate]:
     """What `fit` makes of `conservation`. A call takes as long after few steps as after many."""
-    many = mno.problems.generate("conservation", tasks=40, inputs=4, seed=0)
+    many = mno.problems.generate("conservation", tasks=40, inputs=12, seed=0)
     few = mno.problems.generate("conservation", tasks=40, inputs=1, seed=0)
     sizes = {"Small": defaults.SMALL, "Medium": defaults.MEDIUM, "Large": defaults.LARGE}
     models = {}
     for name, size in sizes.items():
         model = defaults.new_model("separable", many, torch.arange(len(many)), {}, size)
         models[f"{name} network"] = mno.fit(many, model, steps=20, progress=False)
+    models["Modal"] = mno.fit(many, "modal", steps=20, progress=False, **MODAL)
     models["Kernel"] = mno.fit(few, "kernel", steps=20, progress=False)
     models["Kernel and medium network"] = mno.Mean([models["Kernel"], models["Medium network"]])
     return models
@@ -48,16 +51,14 @@ def loop() -> None:
     def moving(model: mno.Surrogate) -> None:
         model(alpha, u, 2 * torch.rand_like(between))
 
-    titles = "256 nodes, ms", "256 other points, ms", "New points each time, ms", "Reference, ms"
-    print_row("Model", *titles, header=True)
+    titles = "Nodes", "Between", "`at`, nodes", "`at`, between", "New points", "Reference"
+    print_row("Model, ms", *titles, header=True)
     for name, model in fitted_models().items():
         steps = [partial(model, alpha, u, x) for x in (nodes, between)]
+        steps += [partial(model.at(x), alpha, u) for x in (nodes, between)]
+        steps += [partial(moving, model), partial(reference, model)]
         with torch.no_grad():  # one after another, since new points would push out the kept ones
-            times = [
-                compare({name: step}, seconds=0.02)[name]
-                for step in (*steps, partial(moving, model), partial(reference, model))
-            ]
-        print_row(name, *times)
+            print_row(name, *(compare({name: step}, seconds=0.02)[name] for step in steps))
 
 
 def batches(device: str) -> None:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <memory>
 
 #include "../network.h"
@@ -53,17 +54,21 @@ double sum_of(Index count, Term term) {
   return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
-double dot(const double* a, const double* b, Index count) {
-  typedef double Pair __attribute__((vector_size(16), aligned(8)));
-  const auto pair = [](const double* at) { return *reinterpret_cast<const Pair*>(at); };
-  Pair even{}, odd{};
+template <class T>
+T dot(const T* a, const T* b, Index count) {
+  constexpr Index kLanes = 16 / sizeof(T);  // every instruction set has vectors of 16 bytes
+  typedef T Vector __attribute__((vector_size(16)));
+  const auto product = [&](Index at) {
+    Vector left, right;
+    std::memcpy(&left, a + at, sizeof left), std::memcpy(&right, b + at, sizeof right);
+    return left * right;
+  };
+  Vector even{}, odd{};
   Index i = 0;
-  for (; i + 4 <= count; i += 4) {
-    even += pair(a + i) * pair(b + i);
-    odd += pair(a + i + 2) * pair(b + i + 2);
-  }
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) even += product(i), odd += product(i + kLanes);
   even += odd;
-  double sum = even[0] + even[1];
+  T sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += even[lane];
   for (; i < count; ++i) sum += a[i] * b[i];
   return sum;
 }
@@ -302,8 +307,15 @@ void KernelBranches::run(const double* row, double* coefficients) const {
   }
 }
 
+void Stencils::apply(const Doubles& values, double* y) const {
+  for (Index at = 0; at < points * size; at += size) {
+    *y++ = sum_of(size, [&](Index i) { return weights[at + i] * values[places[at + i]]; });
+  }
+}
+
 void KernelPredictor::run(const double* given, double* y) {
   const Index size = branches->size;
+  const std::vector<Index>& nodes = stencils.nodes;
   const Doubles row = units->standardized(given);
   Doubles coefficients(channels * size), values(nodes.size());
   branches->run(row.data(), coefficients.data());
@@ -315,10 +327,114 @@ void KernelPredictor::run(const double* given, double* y) {
     }
     const double scale = std::exp(clamped(own[0], largest_log));
     const double bound = units->out.knee[c] > 0 ? largest_log / units->out.scale[c] : INFINITY;
-    for (Index j = 0, at = 0; j < points; ++j, at += stencil) {
-      const auto term = [&](Index i) { return weights[at + i] * values[places[at + i]]; };
-      y[c * points + j] = clamped(sum_of(stencil, term) * scale - offsets[c], bound);
+    stencils.apply(values, y + c * points);
+    for (double* at = y + c * points; at < y + (c + 1) * points; ++at) {
+      *at = clamped(*at * scale - offsets[c], bound);
     }
+  }
+  units->restore(row, y, points);
+}
+
+std::vector<Index> Ring::moved(Index shift, int sign) const {
+  std::vector<Index> places{0};
+  Index stride = size;
+  for (const Index length : shape) {
+    stride /= length;
+    const Index first = (length + sign * (shift / stride % length)) % length;
+    std::vector<Index> finer;
+    finer.reserve(size / stride);
+    for (const Index place : places) {
+      for (Index at = first; at < first + length; ++at) {
+        finer.push_back(place + (at < length ? at : at - length) * stride);
+      }
+    }
+    places = std::move(finer);
+  }
+  return places;
+}
+
+Index Ring::shift(Doubles& row) const {
+  const Index count = columns.size();
+  Doubles fields(count), lead(size), read;
+  for (Index i = 0; i < count; ++i) fields[i] = row[columns[i]] * table[i] + table[count + i];
+  for (Index f = 0; f < leading; ++f) add_scaled(1, &fields[f * size], size, lead.data());
+  for (Index r = 0; r < size; ++r) lead[r] = lead[r] / leading - r * (tilt / size);
+  const Index shift = std::max_element(lead.begin(), lead.end()) - lead.begin();
+
+  read.reserve(outputs());
+  for (const Index column : others) read.push_back(row[column]);
+  const std::vector<Index> places = moved(shift, 1);
+  for (Index start = 0; start < count; start += size) {
+    for (const Index place : places) read.push_back(fields[start + place]);
+  }
+  Index stride = size;
+  for (const Index length : shape) {
+    stride /= length;
+    const float turn = static_cast<float>(2 * M_PI / length) * (shift / stride % length);
+    read.insert(read.end(), {std::cos(turn), std::sin(turn)});
+  }
+  row = std::move(read);
+  return shift;
+}
+
+const float* ModalPredictor::table_at_points(Index shift, const std::vector<Index>& back) {
+  constexpr std::size_t kMostKept = 1 << 23;  // floats, for all shifts together
+  const Index size = channels * (1 + modes);
+  if (!is_frozen || stencils.size == 1) return nullptr;
+  // All shifts must fit, or a result's bits would depend on those that came before.
+  if (back.size() * points * size > kMostKept) return nullptr;
+  const std::lock_guard lock(keeping_);
+  if (!kept_.count(shift)) {
+    std::vector<float> values(points * size);
+    for (Index at = 0; at < points * stencils.size; ++at) {
+      const auto [start, place] = slots[stencils.places[at]];
+      const float weight = stencils.weights[at];
+      kernels().add_rows(&weight, table + (start + back[place]) * size, 1, size,
+                         &values[at / stencils.size * size]);
+    }
+    kept_[shift] = std::move(values);
+  }
+  return kept_[shift].data();
+}
+
+void ModalPredictor::run(const double* given, double* y) {
+  const Doubles row = units->standardized(given);
+  Doubles read = row;
+  const Index shift = ring ? ring->shift(read) : 0;
+  const std::vector<Index> back = ring ? ring->moved(shift, -1) : std::vector<Index>{0};
+  std::vector<float> hidden(read.begin(), read.end()), coefficients(modes);
+  for (std::size_t i = 0; i < hidden.size(); ++i) hidden[i] -= centre[i];
+  std::vector<float> factors(rank + 1);
+  factors[rank] = 1;
+  const Index tasks = units->tasks;
+  if (rank) kernels().add_rows(&hidden[tasks], axes, inputs - tasks, rank, factors.data());
+  for (const Layer& layer : layers) {
+    std::vector<float> next(layer.outputs + 1, 1);  // the one meets the head's bias
+    kernels().apply_layer(layer, hidden.data(), &activation, next.data());
+    hidden = std::move(next);
+  }
+  const float* weights = head;
+  for (float& coefficient : coefficients) {
+    for (const float factor : factors) {
+      coefficient += factor * dot(weights, hidden.data(), hidden.size());
+      weights += hidden.size();
+    }
+  }
+  const float* kept = table_at_points(shift, back);
+  Doubles values(kept ? 0 : slots.size());
+  for (Index c = 0; c < channels; ++c) {
+    const auto value = [&](const float* rows, Index row) {
+      const float* own = rows + (row * channels + c) * (1 + modes);
+      return own[0] + dot(own + 1, coefficients.data(), modes);
+    };
+    if (kept) {
+      for (Index j = 0; j < points; ++j) y[c * points + j] = value(kept, j);
+      continue;
+    }
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      values[i] = value(table, slots[i].first + back[slots[i].second]);
+    }
+    stencils.apply(values, y + c * points);
   }
   units->restore(row, y, points);
 }

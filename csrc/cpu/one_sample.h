@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "../calls.h"
@@ -131,19 +133,65 @@ struct KernelBranches {
   void run(const double* row, double* coefficients) const;
 };
 
-// A kernel model. It keeps the points' stencils and not the table's values there, since checking
-// that a kept table is current would cost twice as much as reading it.
+// The way from values at the nodes of a mesh to J points, each with a stencil of k nodes. Models
+// keep this and not their modes' values at the points, since checking that those are current
+// would cost twice as much as reading the modes, unless a model is frozen.
+struct Stencils {
+  Index points, size;                // J, k
+  std::vector<Index> nodes;          // those in any stencil, in rising order
+  std::vector<std::int32_t> places;  // (J, k), in `nodes`
+  Doubles weights;                   // (J, k)
+
+  void apply(const Doubles& values, double* y) const;  // one value for each of `nodes`
+};
+
 struct KernelPredictor final : Predictor {
   const KernelBranches* branches;
   const Units* units;
   const double *table, *offsets;  // those of `MeshTrunk`
   double largest_log;
-  Index stencil;                     // k
-  std::vector<Index> nodes;          // those in any stencil, in rising order
-  std::vector<std::int32_t> places;  // (J, k), in `nodes`
-  Doubles weights;                   // (J, k)
+  Stencils stencils;
 
   void run(const double* row, double* y) override;
+};
+
+// `Ring` of python/mno_ext/models/modal/ring.py.
+struct Ring {
+  std::vector<Index> shape, columns, others;
+  Index size, leading;
+  double tilt;
+  const double* table;  // (2, fields, size)
+
+  Index outputs() const { return others.size() + columns.size() + 2 * shape.size(); }
+  // Replaces the row with what the network reads, and returns the shift.
+  Index shift(Doubles& row) const;
+  // Where each place lies after `sign` times the shift.
+  std::vector<Index> moved(Index shift, int sign) const;
+};
+
+// A modal model. The weights and the table are read in place, at each call.
+struct ModalPredictor final : Predictor {
+  const Units* units;
+  std::optional<Ring> ring;
+  const float* centre;
+  std::vector<Layer> layers;
+  Activation activation;
+  Index modes;                // N
+  Index rank;                 // R if the coefficients are affine in u, or else 0
+  const float* axes;          // (q, R)
+  const float *head, *table;  // (N, R + 1, W + 1) and (slots, C, 1 + N)
+  Stencils stencils;
+  std::vector<std::pair<Index, Index>> slots;  // of its nodes: a ring's start, and a place in it
+  bool is_frozen;  // the table never changes, so its values at the points may be kept
+
+  void run(const double* row, double* y) override;
+
+ private:
+  // (J, C, 1 + N) for this shift, or null if that is not to be kept.
+  const float* table_at_points(Index shift, const std::vector<Index>& back);
+
+  std::mutex keeping_;
+  std::map<Index, std::vector<float>> kept_;
 };
 
 struct MeanPredictor final : Predictor {

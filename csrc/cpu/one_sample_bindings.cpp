@@ -1,7 +1,5 @@
 // The objects behind python/mno_ext/models/one_sample/. Each checks its tensors once, when it is
 // made, and holds them. `Watch` tells whether they are still the model's, and in the same place.
-#include <cstring>
-
 #include "../arguments.h"
 #include "one_sample.h"
 #include "runtime.h"
@@ -14,6 +12,11 @@ using cpu::Doubles;
 
 const double* doubles(Call& call, Tensor tensor, const Shape& shape, const char* name) {
   return call.pointer<const double>(tensor, "float64", shape, name);
+}
+
+Activation activation_of(int code) {
+  require(code >= 0 && code <= static_cast<int>(Activation::kTanh), "unknown activation");
+  return static_cast<Activation>(code);
 }
 
 // Something that points into the Python objects that it holds.
@@ -41,9 +44,14 @@ class Watch {
       const auto shape = record.shape.cast<Shape>();
       const auto each = tensor.attr("itemsize").cast<int>();
       require(each == 4 || each == 8, "only entries of four or eight bytes can be watched");
-      record.data = call.pointer<std::uint32_t>(tensor, dtype, shape, "a weight");
-      if (each == 8) call.pointer<std::uint64_t>(tensor, dtype, shape, "a weight");
-      if (records_.size() < compared) {
+      if (tensor.attr(names_.nbytes).cast<Index>() == 0) {
+        record.data = reinterpret_cast<void*>(ask(tensor, names_.data_ptr).cast<std::uintptr_t>());
+      } else if (each == 8) {
+        record.data = call.pointer<std::uint64_t>(tensor, dtype, shape, "a weight");
+      } else {
+        record.data = call.pointer<std::uint32_t>(tensor, dtype, shape, "a weight");
+      }
+      if (record.data && records_.size() < compared) {
         record.bytes.assign(static_cast<const char*>(record.data),
                             tensor.attr(names_.nbytes).cast<std::size_t>());
       }
@@ -78,7 +86,8 @@ class Watch {
           !record->dtype.is(tensor.attr(names_.dtype)) ||
           !record->shape.equal(tensor.attr(names_.shape)) ||
           !ask(tensor, names_.is_contiguous).cast<bool>() ||
-          std::memcmp(record->data, record->bytes.data(), record->bytes.size())) {
+          record->bytes !=
+              std::string_view(static_cast<const char*>(record->data), record->bytes.size())) {
         return false;
       }
       ++record;
@@ -130,12 +139,10 @@ Holding<cpu::NetworkBranches> network_branches(const py::tuple& context, const T
     if (of.empty()) return std::vector<Layer>();
     return call.layers(of, 0, nullptr, Call::shape(of[0], 2, "a weight")[1]);
   };
-  require(activation >= 0 && activation <= static_cast<int>(Activation::kTanh),
-          "unknown activation");
   const Layer head = layers(last).at(0);
   require(channels > 0 && head.outputs % channels == 0, "each channel needs the same rank");
   cpu::NetworkBranches own{
-      layers(left), layers(right), static_cast<Activation>(activation), head.outputs / channels,
+      layers(left), layers(right), activation_of(activation), head.outputs / channels,
       channels,     head.inputs};
   own.head = head.values.weight;
   own.bias = head.values.bias;
@@ -207,7 +214,32 @@ Holding<cpu::KernelBranches> kernel_branches(const py::tuple& context, Tensor re
   return {std::make_shared<cpu::KernelBranches>(std::move(own)), held};
 }
 
-// `nodes` and `weights` (J, k) are the points' stencils.
+// Entries that are each below `count`.
+Shape read_indices(Call& call, Tensor tensor, const Shape& shape, Index count) {
+  const Index size = tensor.attr("numel")().cast<Index>();
+  if (size == 0) return {};
+  const Index* first = call.pointer<const Index>(tensor, "int64", shape, "indices");
+  for (Index i = 0; i < size; ++i)
+    require(first[i] >= 0 && first[i] < count, "an index is out of range");
+  return Shape(first, first + size);
+}
+
+// `nodes` and `weights` are (J, k), in a mesh of so many nodes.
+cpu::Stencils read_stencils(Call& call, Tensor nodes, Tensor weights, Index mesh) {
+  const Shape shape = Call::shape(nodes, 2, "nodes");
+  const Shape numbers = read_indices(call, nodes, shape, mesh);
+  cpu::Stencils own{shape[0], shape[1]};
+  std::vector<std::int32_t> places(mesh);
+  for (const Index node : numbers) places[node] = 1;
+  for (Index node = 0; node < mesh; ++node) {
+    if (std::exchange(places[node], own.nodes.size())) own.nodes.push_back(node);
+  }
+  for (const Index node : numbers) own.places.push_back(places[node]);
+  const double* values = doubles(call, weights, shape, "weights");
+  own.weights.assign(values, values + numbers.size());
+  return own;
+}
+
 Predictor kernel_at(const py::tuple& context, const py::object& branches, const py::object& units,
                     Tensor table, Tensor offsets, Tensor nodes, Tensor weights,
                     double largest_log) {
@@ -222,24 +254,64 @@ Predictor kernel_at(const py::tuple& context, const py::object& branches, const 
   own->table = doubles(call, table, {mesh, own->channels, own->branches->size}, "table");
   own->offsets = doubles(call, offsets, {own->channels}, "offsets");
   own->largest_log = largest_log;
-
-  const Shape stencils = Call::shape(nodes, 2, "nodes");
-  own->points = stencils[0];
-  own->stencil = stencils[1];
-  const Index count = own->points * own->stencil;
-  const Index* numbers = call.pointer<const Index>(nodes, "int64", stencils, "nodes");
-  std::vector<std::int32_t> places(mesh);
-  for (Index i = 0; i < count; ++i) {
-    require(numbers[i] >= 0 && numbers[i] < mesh, "a node is out of range");
-    places[numbers[i]] = 1;
-  }
-  for (Index node = 0; node < mesh; ++node) {
-    if (std::exchange(places[node], own->nodes.size())) own->nodes.push_back(node);
-  }
-  for (Index i = 0; i < count; ++i) own->places.push_back(places[numbers[i]]);
-  const double* values = doubles(call, weights, stencils, "weights");
-  own->weights.assign(values, values + count);
+  own->stencils = read_stencils(call, nodes, weights, mesh);
+  own->points = own->stencils.points;
   return {own, {branches, units, table, offsets}};
+}
+
+// The shape, `leading` and the tilt, then the buffers columns, others, slots and table.
+using RingParts = std::tuple<Shape, Index, double, py::object, py::object, py::object, py::object>;
+
+Predictor modal_at(const py::tuple& context, const py::object& units,
+                   const std::optional<RingParts>& ring, Tensor centre, const Tensors& layers,
+                   int activation, Tensor axes, Tensor head, Tensor table, Tensor nodes,
+                   Tensor weights, bool is_frozen) {
+  Call call(context);
+  const auto own = std::make_shared<cpu::ModalPredictor>();
+  Tensors held{units, centre, py::cast(layers), axes, head, table};
+  own->units = &value_of<cpu::Units>(units);
+  own->inputs = own->units->in.shift.size();
+  own->channels = own->units->out.shift.size();
+  const Index rows = Call::shape(table, 3, "table")[0];
+  Shape slots;
+  if (ring) {
+    const auto& [shape, leading, tilt, columns, others, places, gains] = *ring;
+    const Shape fields = Call::shape(columns, 2, "columns");
+    Index left = fields[1];
+    for (const Index length : shape) left = length > 0 && left % length == 0 ? left / length : 0;
+    require(left == 1 && rows % fields[1] == 0 && 0 < leading && leading <= fields[0],
+            "the ring's sizes do not fit");
+    own->ring = {shape,
+                 read_indices(call, columns, fields, own->inputs),
+                 read_indices(call, others, {static_cast<Index>(py::len(others))}, own->inputs),
+                 fields[1],
+                 leading,
+                 tilt,
+                 doubles(call, gains, {2, fields[0], fields[1]}, "the ring's table")};
+    slots = read_indices(call, places, Call::shape(places, 1, "slots"), rows);
+    held.push_back(gains);
+  }
+  const Index inputs = ring ? own->ring->outputs() : own->inputs;
+  own->centre = call.floats(centre, {inputs}, "centre");
+  if (!axes.is_none()) {
+    require(!ring, "a model that is affine in u has no ring");
+    own->rank = Call::shape(axes, 2, "axes")[1];
+    own->axes = call.floats(axes, {inputs - own->units->tasks, own->rank}, "axes");
+  }
+  own->layers = call.layers(layers, 0, nullptr, own->rank ? own->units->tasks : inputs);
+  own->activation = activation_of(activation);
+  own->is_frozen = is_frozen;
+  own->modes = Call::shape(head, 3, "head")[0];
+  own->head =
+      call.floats(head, {own->modes, own->rank + 1, own->layers.back().outputs + Index{1}}, "head");
+  own->table = call.floats(table, {rows, own->channels, 1 + own->modes}, "table");
+  own->stencils = read_stencils(call, nodes, weights, ring ? slots.size() : rows);
+  own->points = own->stencils.points;
+  for (const Index node : own->stencils.nodes) {
+    const Index slot = ring ? slots[node] : node, place = ring ? slot % own->ring->size : 0;
+    own->slots.emplace_back(slot - place, place);
+  }
+  return {own, held};
 }
 
 Predictor mean_of(const Tensors& members, const std::vector<Doubles>& shares, const Doubles& signs,
@@ -354,6 +426,7 @@ void bind_one_sample(py::module_& module) {
   module.def("network_at", network_at);
   module.def("kernel_branches", kernel_branches);
   module.def("kernel_at", kernel_at);
+  module.def("modal_at", modal_at);
   module.def("mean_of", mean_of);
   py::class_<Prediction>(module, "Prediction")
       .def(py::init<Context, const Predictor&, const Tensors&, Tensor>())

@@ -2,11 +2,13 @@
 
 import copy
 import gc
+import math
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -22,7 +24,7 @@ from mno_ext.models import Affine, OutputScale, Radial, Scaling, pipeline
 from mno_ext.models.one_sample import memory
 from mno_ext.ops import libraries
 from mno_ext.training.soap import Soap
-from zoo import KINDS, make, runs
+from zoo import KINDS, assert_near, make, runs
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +78,25 @@ def scaled(model, curved=False):
 def fitted_kernel():
     with torch.enable_grad():
         return kernel(mno.Dataset(**mixed(40, 0)), steps=10)
+
+
+def modal(shape=(7,), alpha_dim=2, channels=2, rank=0):
+    """With random weights, on 5 x 12 nodes, and with three fields on a ring of this shape."""
+    torch.manual_seed(0)
+    size, m, ring = math.prod(shape or [5]), alpha_dim or 0, None
+    if shape:
+        ring = {"shape": shape, "fields": 3, "leading": 2, "others": m, "slots": 4 * size}
+    layout = {"nodes": [5, 12], "mesh": [[0], [1]], "ring": ring, "affine": rank}
+    sizes = {"width": 13, "depth": 2, "modes": 19, "channels": channels}
+    model = mno.ModalMNO(alpha_dim, 3 * size, 2, layout=layout, **sizes)
+    for tensor in filter(torch.is_floating_point, [model.head, *model.buffers()]):
+        tensor.normal_()
+    model.nodes.points.copy_(torch.cartesian_prod(*(torch.linspace(-2, 2, n) for n in (5, 12))))
+    model.nodes.metric.fill_(1), model.nodes.order.copy_(torch.arange(60).view(5, 12))
+    if shape:
+        model.ring.columns.copy_(m + torch.randperm(3 * size).view(3, size))
+        model.ring.others.copy_(torch.arange(m)), model.ring.slots.random_(4 * size)
+    return scaled(model)
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -134,6 +155,21 @@ def test_a_kernel_and_a_mean_agree_with_the_reference(fitted_kernel):
     check(mean, alpha, u, between)
 
 
+@pytest.mark.parametrize(
+    ("shape", "alpha_dim", "channels", "rank"),
+    [(None, 2, None, 0), (None, 2, 2, 3), ((7,), 2, 2, 0), ((3, 4), None, None, 0)],
+)
+def test_a_modal_model_agrees_with_the_reference(shape, alpha_dim, channels, rank):
+    model = modal(shape, alpha_dim, channels, rank)
+    nodes = model.scaling.x.restore(model.nodes.points)
+    for seed in range(6):  # each has another shift
+        alpha, u, between = arguments(model, dtype=torch.float64, seed=seed)
+        for x in (between, nodes, nodes[3:9]):
+            check(model, alpha, u, x)
+    check(model, alpha, u * torch.nan, between)
+    assert is_kept(model, alpha, u, between)
+
+
 def test_a_loop_prepares_each_set_of_points_once():
     model = make()
     alpha, u, x = arguments(model)
@@ -155,9 +191,9 @@ def test_every_shape_of_one_sample():
         tensor.resize_(100)  # which a NumPy view would forbid
 
 
-@pytest.mark.parametrize("which", ["network", "kernel"])
+@pytest.mark.parametrize("which", ["network", "kernel", "modal"])
 def test_a_write_to_any_tensor_is_seen(which, fitted_kernel):
-    model = copy.deepcopy(fitted_kernel)
+    model = modal() if which == "modal" else copy.deepcopy(fitted_kernel)
     if which == "network":
         model = scaled(make(depth=2, fourier_features=1, periodic={0: 0.7}, channels=2), True)
     call, moved = arguments(model, dtype=torch.float64), 0
@@ -167,7 +203,7 @@ def test_a_write_to_any_tensor_is_seen(which, fitted_kernel):
         after = model(*call)
         assert after.equal(copy.deepcopy(model)(*call))
         moved += not after.equal(before)
-    assert moved >= 14
+    assert moved >= 13
 
 
 def soap_step(model):
@@ -262,6 +298,37 @@ def test_copies_and_files_keep_nothing(tmp_path):
     del model
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("which", ["network", "kernel", "modal", "mean", "own"])
+def test_a_snapshot_is_the_model_as_it_was(which, fitted_kernel):
+    model = {
+        "network": lambda: scaled(make(channels=2)),
+        "kernel": lambda: copy.deepcopy(fitted_kernel),
+        "modal": modal,
+        "mean": lambda: mno.Mean([modal(), scaled(make(u_dim=21, channels=2))]).eval(),
+        "own": lambda: make(u_branch=nn.Linear(3, 3)).eval(),
+    }[which]()
+    x = arguments(model, dtype=torch.float64)[2]
+    old, old_x = copy.deepcopy(model), x.clone()
+    with torch.inference_mode():
+        function = model.at(x.numpy())
+    for tensor in filter(torch.is_floating_point, [x, *model.parameters(), *model.buffers()]):
+        tensor.data *= 0.5
+    for seed in (0, 1, 2, 0):
+        alpha, u, _ = arguments(model, dtype=torch.float64, seed=seed)
+        found = function(alpha[0].tolist(), np.flip(u[0].flip(0).numpy()))
+        assert isinstance(found, np.ndarray)
+        assert_near(torch.tensor(found), general(old, alpha[0], u[0], old_x), 1e-5)
+    assert pickle.loads(pickle.dumps(function))(alpha, u)[0].equal(torch.tensor(found))
+    with torch.enable_grad():
+        rows = [torch.cat([each, 2 * each]).requires_grad_() for each in (alpha, u)]
+        slopes = [torch.autograd.grad(y.sum(), rows) for y in (function(*rows), old(*rows, old_x))]
+    assert_near(*slopes)
+    with pytest.raises(ValueError, match="alpha must have shape"):
+        function([1.0], u[0])
+    with pytest.raises(ValueError, match=r"x must have shape \(J, "):
+        model.at(x[0])
 
 
 def test_threads_share_a_model():

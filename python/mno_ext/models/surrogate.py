@@ -11,6 +11,7 @@ from ..schema import ROLES, Schema
 from . import calls, forward_mode, hyperparameters
 from .configuration import read_config
 from .one_sample import memory
+from .one_sample.snapshot import Snapshot
 from .precision import check_precision
 from .records import Accuracy, Bands, Seen, TaskStatistics
 from .scaling import Float64Buffers, OutputScale, Scaling
@@ -148,6 +149,14 @@ class Surrogate(nn.Module):
             return y.reshape(shape)
         loss = y.square().mean()
         return loss if mask is None else loss * (mask.numel() / mask.sum().clamp(min=1).to(dtype))
+
+    def at(self, x: Any) -> Callable[[Any, Any], Any]:
+        """The function from alpha and u to the outputs at the points x (J, d), for use in loops.
+
+        It holds its own copies of x and of the model, in evaluation mode, so later changes to
+        either do not reach it. It takes tensors or arrays, and is differentiable in alpha and u.
+        """
+        return Snapshot(self, x)
 
     # General routes, which an architecture may replace by faster ones.
 

@@ -32,12 +32,14 @@ class Nodes(Float64Buffers):
             return self._between(x)
         last, mode = self._last, torch.is_inference_mode_enabled()
         if last is None or last[0].is_inference() > mode or not x.equal(last[0]):
-            if (index := self.numbers(x)) is None:
-                found = self._between(x)
-            else:
-                found = Stencil(index[..., None], torch.ones_like(x[..., :1]))
-            last = self._last = x.clone(), found
+            last = self._last = x.clone(), self.stencil_at(x)
         return last[1]
+
+    def stencil_at(self, x: Tensor) -> Stencil:
+        """For plain points. Those that are all nodes need no neighbours."""
+        if (index := self.numbers(x)) is None:
+            return self._between(x)
+        return Stencil(index[..., None], torch.ones_like(x[..., :1]))
 
     def numbers(self, x: Tensor) -> Tensor | None:
         """(1 or B, P): the node at each point, if each is at one."""

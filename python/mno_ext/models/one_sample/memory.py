@@ -23,7 +23,7 @@ _DTYPES = (torch.float32, torch.float64)
 class Route(NamedTuple):
     """How one kind of model predicts, in physical units. It lasts until the model changes."""
 
-    at: Callable[[Tensor], Any]  # a native predictor for points (1, J, d)
+    at: Callable[[Tensor, bool], Any]  # a native predictor, for points (1, J, d) and `freeze`
     unkept: list[Tensor]  # the model's tensors that it reads anew at each call, or never
 
 
@@ -51,6 +51,11 @@ class Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+
+def freeze(model: nn.Module) -> None:
+    """Promise that `model` will never change, so that more can be kept and nothing is compared."""
+    vars(model)["_is_frozen"] = True
 
 
 def predict(model: Any, alpha: Any, u: Any, x: Any) -> Tensor | None:
@@ -82,7 +87,7 @@ def predict(model: Any, alpha: Any, u: Any, x: Any) -> Tensor | None:
     output = like.new_empty(shape, dtype=calls.output_dtype(like, alpha, u, x))
     given[-1] = given[-1].detach().clone()
     with torch.no_grad():
-        predictor = kept.route.at(given[-1].view(1, -1, model.x_dim))
+        predictor = kept.route.at(given[-1].view(1, -1, model.x_dim), "_is_frozen" in vars(model))
     points = _Points(signature, kernels().Prediction(context(), predictor, given, output).run)
     kept.points[:] = [points, *kept.points[: POINT_SETS - 1]]
     return points.run(*given)
@@ -109,7 +114,7 @@ def _current(model: Any, given: list[Tensor]) -> _Kept | None:
     attributes = vars(model)
     memory = attributes.get("_memory")
     kept = memory and memory.kept
-    if kept and kept.owner is attributes and kept.watch.holds():
+    if kept and kept.owner is attributes and ("_is_frozen" in attributes or kept.watch.holds()):
         return None if _needs_gradient(kept.watch.tensors) else kept
     if kept:
         attributes["_memory"] = None
@@ -132,7 +137,7 @@ def _current(model: Any, given: list[Tensor]) -> _Kept | None:
 
 def _is_readable(tensor: Tensor) -> bool:
     is_plain = choice.is_ordinary(tensor) and tensor.layout == torch.strided
-    return is_plain and tensor.is_contiguous() and tensor.numel() > 0 and tensor.itemsize in (4, 8)
+    return is_plain and tensor.is_contiguous() and tensor.itemsize in (4, 8)
 
 
 def _is_known(module: nn.Module, is_called: bool) -> bool:

@@ -10,9 +10,13 @@ from ...ops import reference
 from .. import pipeline
 from ..architectures import MODELS
 from ..encodings import Periodicity
+from ..kernel.mesh import Stencil
 from ..kernel.model import LARGEST_LOG, Bank, Branches, KernelMNO
 from ..kernel.trunk import MeshTrunk
 from ..mean import Mean
+from ..modal import model as modal
+from ..modal.nodes import Nodes
+from ..modal.ring import TILT, Ring
 from ..networks import MLP
 from ..operator_model import OperatorModel
 from ..pattern import Pattern
@@ -24,6 +28,18 @@ from .watch import context, kernels, tensors_of
 
 def _detached(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.detach() for tensor in tensors]
+
+
+def _has_empty(model: Surrogate) -> bool:
+    return not all(tensor.numel() for tensor in tensors_of(model.modules()))
+
+
+def _code(activation: str) -> int:
+    return list(reference.ACTIVATIONS).index(activation)
+
+
+def _rows(stencil: Stencil) -> list[Tensor]:
+    return [each[0].contiguous() for each in stencil]
 
 
 def _standardized(model: Surrogate, x: Tensor) -> Tensor:
@@ -72,9 +88,13 @@ def _layers(network: nn.Module | None, activation: str) -> list[Tensor] | None:
         return []
     if type(network) is not MLP or network.activation != activation:
         return None
-    if any(type(layer) is not nn.Linear or layer.bias is None for layer in network.layers):
+    return _pairs(network.layers)
+
+
+def _pairs(layers: Any) -> list[Tensor] | None:
+    if any(type(layer) is not nn.Linear or layer.bias is None for layer in layers):
         return None
-    return [tensor for layer in network.layers for tensor in (layer.weight, layer.bias)]
+    return [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
 
 
 def _separable(model: OperatorModel) -> Route | None:
@@ -84,17 +104,17 @@ def _separable(model: OperatorModel) -> Route | None:
     left, right, trunk = (_layers(network, activation) for network in networks)
     if left is None or right is None or trunk is None or len(trunk) < 4 or units is None:
         return None
-    theta = [] if model.theta is None else [model.theta]
-    if any(tensor.dtype != torch.float32 for tensor in (*left, *right, *trunk, *theta)):
+    theta: list[Tensor] = [] if model.theta is None else [model.theta]
+    if _has_empty(model) or any(t.dtype != torch.float32 for t in (*left, *right, *trunk, *theta)):
         return None
     values, indices = next(iter(_detached(theta)), None), getattr(model.pattern, "indices", None)
     branches = kernels().network_branches(
         *(context(), _detached(left), _detached(right), _detached(trunk[-2:])),
         values[None] if values is not None and values.ndim == 2 else values,
-        *(indices, channels, list(reference.ACTIVATIONS).index(activation)),
+        *(indices, channels, _code(activation)),
     )
 
-    def at(points: Tensor) -> Any:
+    def at(points: Tensor, is_frozen: bool) -> Any:
         x, layers, waves, _ = pipeline.trunk(model, _standardized(model, points), torch.float32)
         operands = x, _detached(layers), None if waves is None else waves.detach()
         return kernels().network_at(context(), branches, units, *operands)
@@ -108,7 +128,9 @@ def _kernel(model: KernelMNO) -> Route | None:
     if model.layout is None or model.trunk.is_moving or (units := _units(model)) is None:
         return None
     own, trunk = model.branches, model.trunk
-    if any(tensor.dtype == torch.float32 for tensor in tensors_of([*own.modules(), trunk])):
+    if _has_empty(model) or any(
+        t.dtype == torch.float32 for t in tensors_of([*own.modules(), trunk])
+    ):
         return None
     terms, thetas = [], []
     for bank in own.banks:
@@ -118,12 +140,41 @@ def _kernel(model: KernelMNO) -> Route | None:
     tensors = _detached([own.reading, own.axes, own.centres, own.mean])
     branches = kernels().kernel_branches(context(), *tensors, terms)
 
-    def at(points: Tensor) -> Any:
+    def at(points: Tensor, is_frozen: bool) -> Any:
         stencil = trunk.stencil_at(_standardized(model, points).double())
-        tensors = [*_detached([trunk.table, trunk.offsets]), *(t[0].contiguous() for t in stencil)]
+        table = trunk.table
+        if is_frozen:
+            table = stencil(table.flatten(1)[None])[0].unflatten(1, table.shape[1:])
+            stencil = Stencil(
+                torch.arange(len(table)).view(1, -1, 1), table.new_ones(1, len(table), 1)
+            )
+        tensors = [*_detached([table, trunk.offsets]), *_rows(stencil)]
         return kernels().kernel_at(context(), branches, units, *tensors, LARGEST_LOG)
 
     return Route(at, [own.runs, own.reading, own.axes, own.mean, *thetas, trunk.table])
+
+
+def _modal(model: modal.ModalMNO) -> Route | None:
+    """It keeps the points' stencils. Which rows of the table they read depends on u's shift."""
+    weights, ring, units = _pairs(model.layers), model.ring, _units(model)
+    if not weights or units is None:
+        return None
+    if any(t.dtype != torch.float32 for t in (*weights, model.centre, model.head, model.table)):
+        return None
+    parts = None
+    if ring is not None:
+        buffers = _detached([ring.columns, ring.others, ring.slots, ring.table])
+        parts = ring.shape, ring.leading, TILT, *buffers
+    network = model.centre.detach(), _detached(weights), _code(modal.ACTIVATION)
+    axes = None if model.axes is None else model.axes.detach()
+    head = model.head.detach().view(len(model.head), -1, model.head.shape[-1])
+    operands = units, parts, *network, axes, head, model.table.detach()
+
+    def at(points: Tensor, is_frozen: bool) -> Any:
+        stencil = model.nodes.stencil_at(_standardized(model, points).double())
+        return kernels().modal_at(context(), *operands, *_rows(stencil), is_frozen)
+
+    return Route(at, [*weights, model.centre, model.head, model.table, model.spreads])
 
 
 def _mean(model: Mean) -> Route | None:
@@ -135,12 +186,14 @@ def _mean(model: Mean) -> Route | None:
     shares = model._table().tolist()
     limits = _limits(model, None if model.shares is None else model.members[0])
 
-    def at(points: Tensor) -> Any:
-        return kernels().mean_of([route.at(points.double()) for route in routes], shares, *limits)
+    def at(points: Tensor, is_frozen: bool) -> Any:
+        members = [route.at(points.double(), is_frozen) for route in routes]
+        return kernels().mean_of(members, shares, *limits)
 
     return Route(at, [tensor for route in routes for tensor in route.unkept])
 
 
-ROUTES.update({**dict.fromkeys(MODELS.values(), _separable), KernelMNO: _kernel, Mean: _mean})
+ROUTES.update(dict.fromkeys(MODELS.values(), _separable))
+ROUTES.update({KernelMNO: _kernel, modal.ModalMNO: _modal, Mean: _mean})
 PARTS.update([nn.Linear, nn.ModuleList, MLP, Pattern, Periodicity, Branches, Bank, MeshTrunk])
-PARTS.update([Scaling, Affine, Radial, OutputScale])
+PARTS.update([Nodes, Ring, Scaling, Affine, Radial, OutputScale])
