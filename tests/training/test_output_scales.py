@@ -15,6 +15,9 @@ from mno_ext.training import Interrupted, Physics, fit_with_history, output_choi
 from own_models import Blend, Modulated
 from run_cases import TINY, before_each_step, same_bits, signal_at
 
+# Where the test is of a way to train, and not of the default network's accuracy.
+SMALL = {"ranks": (8, 8, 24), "width": 32, "depth": 2, "steps": 300, "progress": False}
+
 
 def draw(case, count=400, seed=0):
     return mno.Dataset(**case(count, seed))
@@ -75,7 +78,7 @@ class TestAccuracy:
         arrays["y"][~mask] = np.nan
         if own_points:
             arrays["x"] = np.broadcast_to(arrays["x"][:, None], (400, 32, 1)).copy()
-        model = mno.fit(mno.Dataset(**arrays, mask=mask), steps=300, progress=False)
+        model = mno.fit(mno.Dataset(**arrays, mask=mask), **SMALL)
         assert errors(model, cases.mixed).median(0).values.max() < 0.05
 
     def test_a_users_loss_sees_physical_units(self):
@@ -83,7 +86,7 @@ class TestAccuracy:
             return ((predicted - target).norm(dim=1) / target.norm(dim=1)).mean()
 
         data = draw(cases.mixed)
-        model = mno.fit(data, steps=300, loss=relative, progress=False)
+        model = mno.fit(data, loss=relative, **SMALL)
         assert errors(model, cases.mixed).median(0).values.max() < 0.05
 
     def test_a_physics_loss_whose_boundary_value_starts_decades_off(self):
@@ -101,7 +104,7 @@ class TestAccuracy:
         mno.save_data(draw(cases.mixed), tmp_path / "data.h5")
         monkeypatch.setattr(stream, "BUFFER_VALUES", 30_000)
         data = mno.load_data(tmp_path / "data.h5", in_memory=False)
-        model, history = fit_with_history(data, steps=300, progress=False)
+        model, history = fit_with_history(data, **SMALL)
         assert history.settings["streamed"]
         assert errors(model, cases.mixed).median(0).values.max() < 0.05
 
