@@ -94,7 +94,6 @@ class Linear(mno.Surrogate):
     ("name", "options", "limit"),
     [
         ("separable", {"width": 16, "ranks": (4, 8, 8)}, 0.25),
-        ("kernel", {"steps": 20}, 0.05),
         ("auto", {"step": Linear}, 0.9),
     ],
 )
@@ -143,6 +142,15 @@ def test_adapting_keeps_the_old_tasks():
     soft, stiff = part(test, test.alpha[:, 0] < 1.5), part(test, test.alpha[:, 0] > 2.5)
     assert error(new, stiff) < error(old, stiff) / 5 and error(new, soft) < 0.02
     assert mno.unsupported(old, stiff).all() and mno.unsupported(new, stiff).sum() <= 1
+
+
+def test_few_records_get_a_kernel_that_can_be_adapted(monkeypatch):
+    monkeypatch.setattr("mno_ext.training.rollout.kernel.LEAST_WORTH", 0)
+    monkeypatch.setattr("mno_ext.training.rollout.kernel.NOISY", 1)
+    monkeypatch.setattr("mno_ext.training.rollout.kernel.PAIRS", 200)
+    model, test = fit(forced(12, 2), steps=25, history=1), forced(10, seed=1)
+    assert isinstance(model.step, mno.KernelMNO) and error(model, test) < 0.05
+    assert error(mno.fit(forced(9, 2, seed=2), model, steps=25, progress=False), test) < 0.05
 
 
 def test_a_resumed_run_gives_the_same_bits(tmp_path):

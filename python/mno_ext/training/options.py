@@ -144,7 +144,7 @@ class Options:
                     "is none of them"
                 )
         dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
-        if not dtypes and not kernels_in(model):
+        if not dtypes and not kernels_in(model.step if isinstance(model, Rollout) else model):
             raise ValueError(f"this {kind} has no parameters to train")
         if len(dtypes) > 1 or any(dtype.is_complex for dtype in dtypes):
             found = " and ".join(sorted(map(str, dtypes)))

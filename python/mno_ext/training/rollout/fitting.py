@@ -94,7 +94,7 @@ def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
 
     share, most = RESERVE[options.coverage is not None]
     reserve = min(most, share * (budget.seconds or 0))
-    if given == "kernel" or kernels_in(model):
+    if given == "kernel" or kernels_in(model.step):
         step, records = kernel.fit_kernel(
             job, course, (budget.seconds or 0) - budget.elapsed() - 2 * reserve
         )

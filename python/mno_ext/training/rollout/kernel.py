@@ -35,7 +35,7 @@ def fit_kernel(job: Job, course: Course, seconds: float) -> tuple[Surrogate, lis
     """An adapted one also learns what the old one says of the steps that the model has kept."""
     model = course.model
     rows, changes = some_pairs(course.train, PAIRS)
-    if kernels_in(model) and not job.options.forget:
+    if kernels_in(model.step) and not job.options.forget:
         old = model.trained.rows[: PAIRS // 2].to(rows)
         with torch.no_grad():
             changes = torch.cat([changes[: PAIRS - len(old)], course.train.stepper.step(old)])
