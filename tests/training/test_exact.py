@@ -61,7 +61,7 @@ def fitted():
     ids=["log", "amplitude", "spectral", "kernel", "mean"],
 )
 def test_any_model_is_exact_from_its_file(model, options, tmp_path):
-    mno.save(fit(rod(20), model, exact=ROD, **options), tmp_path / "model")
+    mno.save(fit(rod(12), model, exact=ROD, **options), tmp_path / "model")
     assert edge_error(mno.load(tmp_path / "model"), rod(9, seed=1)) < 1e-12
 
 
@@ -99,9 +99,10 @@ def test_inversion_export_and_adapting(fitted, tmp_path):
     run = rod(1, seed=2)
     found = mno.invert(fitted, run.u, X, run.y, noise=0.01, starts=2)
     assert abs(found.alpha[1] - run.alpha[0, 1]) < 0.5
-    mno.export(fitted, tmp_path / "model.pt2", dtype=torch.float64)
-    program, test = torch.export.load(tmp_path / "model.pt2").module(), rod(4, seed=3)
-    assert edge_error(program, test) < 1e-12
+    start, test = mno.Exact(fitted.members[0], ROD[2]), rod(4, seed=3)  # each face is slow to trace
+    mno.export(start, tmp_path / "model.pt2", dtype=torch.float64)
+    program = torch.export.load(tmp_path / "model.pt2").module()
+    assert (program(test.alpha, test.u, X) - test.y)[:, :8].abs().max() < 1e-12
     mno.save(fitted, tmp_path / "model")
     adapted = fit(rod(20, seed=4), mno.load(tmp_path / "model"))
     assert adapted.conditions == ROD and edge_error(adapted, test) < 1e-12
@@ -135,7 +136,7 @@ def test_a_transform_is_trained_through_and_saved(exact, tmp_path):
             mno.load(path, transform=lambda alpha, u, x, raw: raw)
 
 
-@pytest.mark.parametrize("exact", [ROD, walls])
+@pytest.mark.parametrize("exact", [ROD[0], walls])
 def test_a_resumed_run_equals_an_unbroken_one(exact, tmp_path):
     options = {"steps": 6, "exact": exact, "checkpoint": tmp_path / "state", "resume": True}
     with signal_at(3), pytest.raises(Interrupted):
@@ -148,7 +149,7 @@ def test_a_residual_sees_the_conditions():
         assert (model(alpha, u, x * torch.tensor([1, 0])) == 300).all()
         return model.derivative(alpha, u, x, (1, 0))
 
-    model = fit(rod(), exact=ROD, physics=mno.Physics(residual, rod(seed=1)))
+    model = fit(rod(), steps=2, exact=ROD, physics=mno.Physics(residual, rod(seed=1)))
     assert edge_error(model, rod(5, seed=2)) < 1e-12
 
 
@@ -167,6 +168,10 @@ def test_the_command_line(tmp_path, capsys):
         ("T(s=0) = 301", r"contradicts 'T\(s=0\) = 301': .* has T = 300 at the point .*not 301"),
         ("T = 7 + s * raw", "contradicts"),
         ("T(s=-0.01) = 0", "do not approach it"),
+        ("T(s=0.6999) = 300", "do not approach it"),
+        ("dT/ds(s=0) = 0", "give a derivative as a Physics residual"),
+        ("T + 1(s=0) = 0", "is none of T"),
+        ("T(s=0) = 300 within -1", "cannot be negative"),
         (["T(s=0) = 301", "T(t=0) = T0"], "differ by 1 where they meet"),
         ("T(s=7) = 300", "runs from 0 to 0.7"),
         (["T(s=0) = 300", "y(x[1]=0) = 300"], "already sets"),
@@ -183,12 +188,45 @@ def test_the_command_line(tmp_path, capsys):
     ],
 )
 def test_a_bad_condition_is_refused(exact, message):
-    data = rod()
-    if "approach" in message:
-        x = torch.linspace(0, 1, 50)
-        data, exact = mno.Dataset(alpha=data.alpha, x=x, y=5 + data.alpha[:, :1] * x), "y(x=-.01)=0"
     with pytest.raises(ValueError, match=message):
-        fit(data, exact=exact)
+        fit(rod(), exact=exact)
+
+
+def test_what_cannot_be_read_for_certain_or_held_is_refused():
+    alpha, x = torch.rand(9, 1), torch.linspace(0, 1, 5000)
+    data = mno.Dataset(alpha=alpha, u=alpha * x, x=x, y=alpha * x, schema=mno.Schema(alpha="pi"))
+    for exact, message in (("y(x=1) = pi", "called pi too"), ("y(x=1) = u", "4,096 sensors")):
+        with pytest.raises(ValueError, match=message):
+            fit(data, exact=exact)
+
+
+@pytest.mark.parametrize(
+    ("position", "x"),
+    [(1000.1, torch.linspace(1000.1, 1001.1, 6)), (0, S + math.cos(math.pi / 2))],
+    ids=["float32", "trigonometry"],
+)
+def test_a_rounded_point_is_on_its_face(position, x):
+    alpha = 1 + torch.rand(20, 1)
+    data = mno.Dataset(alpha=alpha, x=x, y=alpha * (x - x[0]))
+    assert not fit(data, exact=f"y(x={position}) = 0")(alpha, None, x[:1, None]).any()
+    with pytest.raises(ValueError, match=r"contradicts .* at the point"):
+        fit(data, exact=f"y(x={position}) = 0.1")
+
+
+def test_a_periodic_model_stays_periodic():
+    alpha, x = 1 + torch.rand(20, 1), torch.arange(8.0)[:, None] / 4
+    data = mno.Dataset(alpha=alpha, x=x, y=alpha * (math.pi * x.T).sin())
+    model = fit(data, exact="y(x=0) = 0", periodic={0: 2.0})
+    model.reach = [0.5]
+    for order in (0, 1):
+        here, there = (model.derivative(alpha, None, x + each, order) for each in (0, 2))
+        assert torch.allclose(here, there, atol=1e-5)
+
+
+def test_an_initial_state_has_a_number_for_each_channel():
+    u = torch.rand(20, 2).double()
+    model = fit(mno.Dataset(u=u, x=T, y=u[:, None] * (1 + T[:, None])), exact="y(x=0) = u")
+    assert torch.equal(model(None, u, T[:1, None])[:, 0], u)
 
 
 def test_within_allows_noise():

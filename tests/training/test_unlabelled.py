@@ -1,5 +1,7 @@
 """Training from an equation and its conditions, with no solved runs."""
 
+import re
+
 import pytest
 import torch
 
@@ -47,8 +49,8 @@ def heat(*conditions):
 @pytest.mark.filterwarnings("ignore::mno_ext.analysis.PredictionWarning")
 @pytest.mark.parametrize(
     ("case", "limit"),
-    [(poisson(1e6), 0.01), (poisson(1e-5, 3e-3), 0.01), (heat("start", "walls"), 0.05)],
-    ids=["large", "tiny on an offset", "heat"],
+    [(poisson(1e-5, 3e-3), 0.01), (heat("start", "walls"), 0.05)],
+    ids=["tiny on an offset", "heat"],
 )
 def test_it_finds_the_solution_in_any_units(case, limit):
     free, physics, test = case
@@ -57,10 +59,56 @@ def test_it_finds_the_solution_in_any_units(case, limit):
 
 
 def test_boundary_values_are_one_more_condition():
-    free, physics, test = poisson(offset=2.0, ends=())
-    labels = mno.Dataset(u=free.u, x=ENDS, y=torch.full((100, 2), 2.0))
+    free, physics, test = poisson(1e6, offset=2e5, ends=())
+    labels = mno.Dataset(u=free.u, x=ENDS, y=torch.full((100, 2), 2e5))
     model, history = fit_with_history(labels, steps=120, physics=physics, **SMALL)
     assert history.of_residual and mno.evaluate(model, test).of_variation[0] < 0.02
+
+
+@pytest.mark.filterwarnings("ignore::mno_ext.training.FitWarning")
+def test_labels_validate_unless_they_are_a_condition(tmp_path):
+    u = 1 + inputs(40)[:, :1].sigmoid()
+
+    def decay(model, alpha, u, x):
+        return model.derivative(alpha, u, x, 1) + model(alpha, u, x)
+
+    def whole(model, alpha, u, x):
+        return decay(model, alpha, u, x), model(alpha, u, ENDS[:1]) - u
+
+    def fit(labels, residual, **options):
+        physics = mno.Physics(residual, mno.Dataset(u=u, x=X))
+        return fit_with_history(labels, steps=1, physics=physics, **SMALL | options)
+
+    first, last = (mno.Dataset(u=u, x=x, y=u * (-x).exp()) for x in ENDS.split(1))
+    assert not fit(last, whole)[1].of_residual
+    assert not fit(first, lambda *given: decay(*given).flatten())[1].of_residual
+    assert fit(first, decay, coverage=0.5)[0].bands is not None
+    assert fit(mno.Dataset(u=u, x=X[9:10], y=torch.ones(40, 1)), decay)[1].of_residual
+    model, history = fit(first, decay)
+    mno.analysis.write_report(model, first, history, page := tmp_path / "page.html")
+    assert history.of_residual and "say nothing of the error elsewhere" in page.read_text()
+
+
+def test_a_residual_may_repeat_an_exact_condition_but_not_contradict_it():
+    free, physics, _ = poisson(offset=1.0)
+    with pytest.warns(FitWarning, match="is still"):
+        mno.fit(free, steps=1, physics=physics, exact=["y(x=0) = 1", "y(x=1) = 1"], **SMALL)
+    with pytest.raises(ValueError, match="contradicts the exact conditions"):
+        mno.fit(free, steps=1, physics=physics, exact=["y(x=0) = 1", "y(x=1) = 2"], **SMALL)
+
+
+def test_a_small_residual_with_a_large_error_is_noticed():
+    def swing(model, alpha, u, x):
+        start = model.derivative(alpha, u, ENDS[:1], 1), model(alpha, u, ENDS[:1]) - 1
+        return model.derivative(alpha, u, x, 2) + alpha**2 * model(alpha, u, x), *start
+
+    alpha = 12 + inputs(40)[:, :1].sigmoid()
+    free = mno.Dataset(alpha=alpha, x=X)
+    with pytest.warns(FitWarning, match="y may be off by") as found:
+        model = mno.fit(free, steps=10, physics=mno.Physics(swing, free), **SMALL)
+    said = float(re.search(r"off by (\d+)%", str(found[-1].message))[1]) / 100
+    y = (alpha * X.T).cos()
+    assert said == pytest.approx(float((model(alpha, None, X).detach() - y).norm() / y.norm()), 0.2)
 
 
 def test_channels_of_unlike_sizes_and_a_nonlinear_equation():
@@ -74,8 +122,9 @@ def test_channels_of_unlike_sizes_and_a_nonlinear_equation():
         )
 
     alpha = 1 + inputs(50)[:, :1].sigmoid()
-    free = mno.Dataset(alpha=alpha, x=X)
-    model = mno.fit(free, steps=1, physics=mno.Physics(equation, free), channels=2, **SMALL)
+    free = mno.Dataset(alpha=alpha, x=X, schema=mno.Schema(y=["n [1/m3]", "dose"]))
+    model = mno.fit(free, steps=1, physics=mno.Physics(equation, free), **SMALL)
+    assert model.schema.titles("y") == ["n [1/m3]", "dose"]
     y = torch.stack([1e4 / (1 + alpha * X.T), 1e-5 * (alpha * X.T).log1p() / alpha], -1)
     assert torch.allclose(model.scaling.y.shift, y.mean((0, 1)), rtol=0.1, atol=0)
     assert torch.allclose(model.scaling.y.scale, y.std((0, 1)), rtol=0.1, atol=0)

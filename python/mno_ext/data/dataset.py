@@ -21,7 +21,7 @@ from mno_ext.data.geometry.runs import Run, Runs
 from mno_ext.data.layouts import as_mask, as_real, find_layout, non_finite, real_dtype
 from mno_ext.data.run_names import BadRuns, check_bad_runs, run_names
 from mno_ext.data.stored import OnDisk, read_rows
-from mno_ext.schema import INPUTS, Schema
+from mno_ext.schema import INPUTS, Quantity, Schema
 
 # Values handled at once in a pass over the data: 8 MB as float64, so temporaries stay small.
 CHUNK_VALUES = 1 << 20
@@ -82,6 +82,7 @@ class Dataset:
     u_parts: tuple[int, ...] | None
     alpha_parts: tuple[int, ...] | None
     runs: Runs | None = None  # what `mno convert` kept of each sample's own mesh and sensors
+    absent_outputs: tuple[Quantity, ...] = ()  # what the given schema says of a y that is not here
     unresolved: Tensor | None = None  # (S,): the records whose signals lost much on a new clock
 
     def __init__(
@@ -128,6 +129,8 @@ class Dataset:
         given = dict(zip(DESCRIPTIONS, (u_shape, alpha_shape, u_parts, alpha_parts), strict=True))
         columns |= {name: columns[name] // 2 for name in split}
         self.schema, sizes = describe(schema, given, columns, self._shared_x())
+        if y is None and isinstance(schema, Schema):
+            self.absent_outputs = schema.y
         if split:
             self.schema = with_both_parts(self.schema, split)
             sizes |= sizes_of(self.schema)

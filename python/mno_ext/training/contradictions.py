@@ -138,13 +138,18 @@ def _check_labels(
             )
 
 
+def _among_least(distances: Tensor) -> float:
+    return float(random_part(distances, 1 << 16).quantile(0.02))
+
+
 def _check_approach(face: Face, values: Tensor, rows: Rows, spans: Tensor, spread: Tensor) -> None:
     _, _, x, y, counted = rows
     distances = (x[..., face.axis] - face.position).abs().expand(counted.shape)[counted]
-    nearest = float(random_part(distances, 1 << 16).quantile(0.02))
-    near, far = distances <= nearest, (distances > 2 * nearest) & (distances <= 6 * nearest)
-    if face.holds(x, spans).any() or nearest > NEAR * spans[face.axis] or not far.any():
+    nearest = _among_least(distances)
+    near, far = distances <= nearest, distances > 2 * nearest
+    if (face.holds(x, spans) & counted).any() or nearest > NEAR * spans[face.axis] or not far.any():
         return
+    far &= distances <= max(6 * nearest, _among_least(distances[far]))
     here, there = ((y - values)[counted][each].square().mean(0).sqrt() for each in (near, far))
     for channel, condition in face.channels.items():
         least = max(APART * spread[channel], NEARER * there[channel], condition.tolerance or 0)

@@ -30,8 +30,8 @@ from mno_ext.training.options import Declared, Options
 from mno_ext.training.physics import Physics
 from mno_ext.training.processes import join_processes, local_device
 from mno_ext.training.rollout.fitting import fit_rollout
-from mno_ext.training.unlabelled.beyond import check_beyond_labels
-from mno_ext.training.unlabelled.run import has_no_solved_runs, train_on_residuals
+from mno_ext.training.unlabelled.labels import check_beyond_labels, has_no_solved_runs
+from mno_ext.training.unlabelled.run import train_on_residuals
 from mno_ext.training.unlabelled.terms import with_outputs
 
 
@@ -171,7 +171,7 @@ def _train(job: Job, model: str | Surrogate) -> tuple[Surrogate, History]:
     data, model, given, wrapped = on_reference_shape(job.data, model, job.options)
     model, given, held = with_conditions(data, model, given)
     job = replace(job, data=data, options=given)
-    train = train_on_residuals if has_no_solved_runs(data, model, given) else choose_and_train
+    train = train_on_residuals if has_no_solved_runs(job, model) else choose_and_train
     model, history = train(job, model)
     if given.equations and not history.of_residual:
         check_beyond_labels(job, model)

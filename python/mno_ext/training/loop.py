@@ -23,6 +23,7 @@ from mno_ext.training.objective import Objective
 from mno_ext.training.processes import Processes
 from mno_ext.training.soap import Soap
 
+_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 WARM_UP_STEPS = 50
 # A run validates this many times at most, and at most once in so many steps.
 VALIDATIONS = 40
@@ -151,12 +152,14 @@ class Trainer:
         self.records.append(Record(0, self.budget.elapsed(), loss, self.at.first_loss, eligible))
         self._call_back()
 
-    def run(self, rate: float, reserve: float, checkpoints: Checkpoints, bar: tqdm) -> None:
+    def run(self, rate: float, reserve: float, checkpoints: Checkpoints, speaks: bool) -> None:
         """Train until `reserve` seconds are left. However that ends, the best weights are kept."""
         at = self.at
         used = self.budget.remainder(reserve + self.validation_seconds, at.share)
+        done = min(1.0, at.share)
+        bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
         try:
-            with checkpoints.catching_signals():
+            with bar, checkpoints.catching_signals():
                 self.model.train()
                 while at.share < 1 and not self.is_stopped:
                     batch = self._step(rate)

@@ -53,6 +53,16 @@ class Physics:
         return {"residual": name, "weight": float(self.weight), "data": describe_data(self.data)}
 
 
+def draw(rng: np.random.Generator, data: Dataset, samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Some of these samples, and some of their points, for one step."""
+    counts = SHARED_POINTS if data.shared_points else OWN_POINTS
+    places, points = (
+        torch.from_numpy(rng.choice(total, min(total, count), replace=False))
+        for total, count in zip((len(samples), data.points), counts, strict=True)
+    )
+    return samples[places], points
+
+
 class PhysicsLoss:
     """The weighted mean squares of residuals, in the units of the data loss.
 
@@ -112,7 +122,8 @@ class PhysicsLoss:
         if not self.sensitivities and not (ratios.isfinite() & (ratios > 0)).all():
             raise ValueError(
                 "a residual is not finite, or does not depend on the model at its first weights, "
-                "like a penalty that is still zero; so it cannot be weighed against the data"
+                "like a penalty that is still zero or a condition that is already exact; so it "
+                "cannot be weighed against the data"
             )
         if scaling.y.knee is not None:  # a shake says little about a logarithm that is far off
             sizes = torch.stack([each.square().mean().sqrt() for each in before[1:]]).cpu()
@@ -120,15 +131,8 @@ class PhysicsLoss:
         return torch.where(ratios > 0, ratios, math.inf).tolist()
 
     def _draw(self, data: Dataset, samples: Tensor) -> tuple[Tensor | None, ...]:
-        places, points = (
-            torch.from_numpy(self.rng.choice(total, min(total, count), replace=False))
-            for total, count in zip(
-                (len(samples), data.points),
-                SHARED_POINTS if data.shared_points else OWN_POINTS,
-                strict=True,
-            )
-        )
-        alpha, u, x, _, _ = data.take(samples[places])
+        drawn, points = draw(self.rng, data, samples)
+        alpha, u, x, _, _ = data.take(drawn)
         device = self.model._like().device
         return tuple(None if t is None else t.to(device) for t in (alpha, u, x[..., points, :]))
 

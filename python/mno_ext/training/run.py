@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from mno_ext.data import Dataset, Split, split_data
 from mno_ext.data.batches import Batches
@@ -58,7 +57,6 @@ from mno_ext.training.skill import check_skill
 from mno_ext.training.soap import Soap
 from mno_ext.training.support.setting import labelled_samples, supports
 
-_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The batches on which a user's loss is measured for predicting the mean.
 UNIT_BATCHES = 8
 
@@ -187,12 +185,10 @@ class Run:
                     f"Resuming at step {trainer.at.step}" if saved else "No checkpoint to resume"
                 )
                 print(f"{found}.", file=sys.stderr)
-        done = min(1.0, trainer.at.share)
-        bar = tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks)
         for each, support in zip(learners, learned, strict=True):
             each.bands, each.support = None, each.support or support  # an old one grows at the end
-        with bar, _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
-            trainer.run(rate, reserve, self.checkpoints, bar)
+        with _dropout(self.model, defaults.CONVOLUTION_DROPOUT):
+            trainer.run(rate, reserve, self.checkpoints, speaks)
         processes.align(trainer.optimiser.parameters)
         if isinstance(trainer.loss, ModalLoss) and self.origin is None and not options.equations:
             solve_head(trainer.loss, trainer)
@@ -253,7 +249,7 @@ class Run:
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             trainer = run._trainer(len(run.samples))
             try:
-                trainer.run(self.recipe.learning_rate, 0.0, run.checkpoints, tqdm(disable=True))
+                trainer.run(self.recipe.learning_rate, 0.0, run.checkpoints, speaks=False)
             except DivergenceError:
                 return None
         if trainer.at.share < 1:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mno_ext.training import History
 
 PICTURED_CHANNELS, LISTED_TASKS, _LISTED_ALPHA = 4, 5, 6
+_CONDITION = "held-out values of a condition, which say nothing of the error elsewhere"
 
 
 def write_report(
@@ -43,7 +44,7 @@ def write_report(
     from mno_ext.analysis.report import plots
     from mno_ext.analysis.report.influence import influence
 
-    if history.of_residual:
+    if history.of_residual and data.y is None:
         raise ValueError(
             f"this run had no solved runs, and was validated on {history.split.description}; "
             "a report needs errors in y, which `evaluate` gives on some solved runs"
@@ -63,7 +64,7 @@ def write_report(
             comparison=comparison,
             methods=_methods(comparison, history),
             quantities=_quantities(data),
-            scored_on=scored_on(split),
+            scored_on=_CONDITION if history.of_residual else scored_on(split),
             held_out=len(split.validation if known is None else known.samples),
             horizon=evaluation.horizon and plots.horizon_figure(evaluation.horizon),
             influence=influence(model),

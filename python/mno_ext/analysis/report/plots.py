@@ -54,7 +54,8 @@ def loss_figure(history: History) -> Figure:
     axes.plot(steps, losses[:, 1], ".-", color=BLUE, label="validation")
     best = history.best
     axes.plot(best.step, best.validation_loss, "o", color=ORANGE, label="weights kept")
-    axes.set(xlabel="step", ylabel="standardized squared error")
+    measure = "residual" if history.of_residual else "error"
+    axes.set(xlabel="step", ylabel=f"standardized squared {measure}")
     log_scale(axes, losses)
     axes.legend(frameon=False, loc="upper right", ncols=3)
     return figure

@@ -19,10 +19,12 @@ from .formulas import Columns, Formula
 Transform = Callable[[Any, Any, Tensor, Tensor], Tensor]
 
 _FORM = re.compile(r"([^()=]+)(?:\(([^()=]+)=([^=]+)\)\s*)?=([^=]+?)(?:\swithin\s([^=]+))?")
+_SLOPE = re.compile(r"[^(=]*['/]")
 _INPUTS = ("alpha", "u", "x")
 # A point is on a face if it misses it by no more than float32's rounding of its position, and than
-# this share of the axis.
-_ROUNDING, _NEAR = 2.0**-23, 1e-6
+# this share of the axis. The position itself in float32 may miss it by the next share, and any
+# point by the last, as cos(pi / 2) misses 0.
+_ROUNDING, _NEAR, _SINGLE, _DOUBLE = 2.0**-23, 1e-6, 1e-4, 1e-15
 
 
 @dataclass
@@ -40,6 +42,9 @@ class Face:
     position: float
     channels: dict[int, Condition] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.single = float(torch.tensor(self.position, dtype=torch.float32, device="cpu"))
+
     def project(self, x: Tensor) -> Tensor:
         return torch.where(
             torch.arange(x.shape[-1], device=x.device) == self.axis, self.position, x
@@ -49,7 +54,11 @@ class Face:
         """(..., J) booleans. `spans` (d,) are the lengths of the axes."""
         gap = (x[..., self.axis] - x.new_full((), self.position)).abs()
         is_near = gap <= _ROUNDING * abs(self.position)
-        return is_near if spans is None else is_near & (gap <= _NEAR * spans[self.axis])
+        if spans is None:
+            return is_near
+        share = gap / spans[self.axis].clamp(min=1e-300)
+        is_single = x[..., self.axis] == self.single
+        return (is_near & (share <= _NEAR)) | (is_single & (share <= _SINGLE)) | (share <= _DOUBLE)
 
 
 class Conditions(nn.Module):
@@ -81,6 +90,8 @@ class Conditions(nn.Module):
     def _read(self, text: str, schema: Schema, points: Tensor | None) -> None:
         if len(text) > formulas.LONGEST or not (match := _FORM.fullmatch(text)):
             raise ValueError("write it like 'y(x=0) = 1', or as a transform like 'y = x * raw'")
+        if _SLOPE.match(text):
+            raise ValueError("only a value can be exact; give a derivative as a Physics residual")
         parts: list[Any] = [each and formulas.parse(each) for each in match.groups()]
         output, axis, position, value, tolerance = parts
         channels, target = formulas.find_columns(output, schema, "y"), self.transforms
@@ -97,17 +108,20 @@ class Conditions(nn.Module):
         formula = formulas.read(value, schema, _INPUTS, has_raw=face is None)
         if isinstance(formula, float) and not math.isfinite(formula):
             raise ValueError("its value is not finite")
-        names = list(formulas.names_in(formula))
-        if face is None and not any(each.role == "raw" for each in names):
+        if face is None and not any(each.role == "raw" for each in formulas.names_in(formula)):
             raise ValueError("say where it holds, like y(x=0), or use raw in a transform")
-        for each in names:
-            if each.stop > each.start + 1 and each.text not in self.sensors:
-                normal = None if face is None else face.axis
-                self.sensors[each.text] = find_sensors(each, schema, points, normal)
-        condition = Condition(text, formula, tolerance and _number(tolerance, "a tolerance"))
-        for channel in range(channels.start, channels.stop):
-            if target.setdefault(channel, condition) is not condition:
+        tolerance = tolerance and _number(tolerance, "a tolerance")
+        if (tolerance or 0) < 0:
+            raise ValueError("a tolerance cannot be negative")
+        for index, channel in enumerate(outputs := range(channels.start, channels.stop)):
+            if channel in target:
                 raise ValueError(f"{target[channel].text!r} already sets that output there")
+            own = formulas.for_channel(formula, index, len(outputs))
+            target[channel] = Condition(text, own, tolerance)
+            for each in formulas.names_in(own):
+                if each.stop > each.start + 1 and each.text not in self.sensors:
+                    normal = None if face is None else face.axis
+                    self.sensors[each.text] = find_sensors(each, schema, points, normal)
 
     @property
     def has_transform(self) -> bool:
@@ -122,7 +136,7 @@ class Conditions(nn.Module):
             if name.role in ("raw", "x"):
                 return raw if name.role == "raw" else x[..., name.start]
             values = (alpha if name.role == "alpha" else u)[:, name.start : name.stop]
-            if name.text not in self.sensors:
+            if values.shape[1] == 1:
                 return values
             return self.splines[list(self.sensors).index(name.text)](values, x)
 

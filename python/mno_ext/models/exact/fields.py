@@ -14,6 +14,8 @@ from .formulas import Columns
 
 # By axis of x, the positions of a grid's sensors. The values are in row-major order.
 Sensors = dict[int, list[float]]
+# Along one axis. The spline's table grows with the square of their number.
+MOST_SENSORS = 4096
 
 
 def find_sensors(
@@ -62,6 +64,11 @@ class Spline(Float64Buffers):
         super().__init__()
         self.axes, self.shape = list(sensors), [len(each) for each in sensors.values()]
         self.periods: dict[int, float] = {}
+        if max(self.shape, default=0) > MOST_SENSORS:
+            raise ValueError(
+                f"an input in a condition may have {MOST_SENSORS:,} sensors along an axis, and "
+                f"this one has {max(self.shape):,}; keep fewer of them"
+            )
         for axis, positions in sensors.items():
             order = np.argsort(positions)
             nodes, values = np.array(positions, float)[order], np.eye(len(order))[order]

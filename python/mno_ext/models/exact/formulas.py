@@ -56,7 +56,7 @@ def find_columns(node: ast.expr, schema: Schema, roles: Sequence[str]) -> Column
     ]
     if len(found) > 1:
         raise ValueError(f"{name} is both in {found[0].role} and in {found[1].role}")
-    if not found and name in roles and (quantities := schema[name]):
+    if not found and name in list(roles) and (quantities := schema[name]):
         only = quantities[0] if len(quantities) == 1 else None
         found = [Columns(text, name, 0, schema.size(name), only)]
     if not found:
@@ -93,6 +93,10 @@ def read(node: ast.expr, schema: Schema, roles: Sequence[str], has_raw: bool = F
     match node:
         case ast.Constant(value=int() | float() as number):
             return float(number)
+        case ast.Name(id="pi" | "raw" as name) if (name == "pi" or has_raw) and any(
+            split_unit(each.name or "")[0] == name for role in roles for each in schema[role]
+        ):
+            raise ValueError(f"a quantity is called {name} too; give it another name")
         case ast.Name(id="pi"):
             return math.pi
         case ast.Name(id="raw") if has_raw:
@@ -121,6 +125,18 @@ def names_in(formula: Formula) -> Iterator[Columns]:
         yield formula
     for argument in formula.arguments if isinstance(formula, Call) else ():
         yield from names_in(argument)
+
+
+def for_channel(formula: Formula, channel: int, count: int) -> Formula:
+    """An input that has one number for each of `count` channels stands for this channel's."""
+    if isinstance(formula, Call):
+        arguments = (for_channel(each, channel, count) for each in formula.arguments)
+        return Call(formula.function, tuple(arguments))
+    if not isinstance(formula, Columns) or formula.stop - formula.start != count or count == 1:
+        return formula
+    if formula.quantity is not None and formula.quantity.is_field:
+        return formula
+    return formula._replace(start=formula.start + channel, stop=formula.start + channel + 1)
 
 
 def evaluate(formula: Formula, look_up: Callable[[Columns], Tensor], like: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A model whose output meets its conditions exactly, whatever its member predicts."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -147,8 +148,13 @@ class Exact(Wrapper):
             for coefficient in reversed(lower):
                 weight = weight * distance + coefficient
             weights.append(weight)
+        if period := self._period(face):  # the bell repeats as the member does
+            distance = period / math.pi * (math.pi / period * distance).sin()
         bell = (-fading * distance * distance).exp()[..., None] if fading else 1.0
         return torch.stack(weights, -1) * bell
+
+    def _period(self, face: Face) -> float | None:
+        return (self.members[0].periodic or {}).get(face.axis) if self.reach else None
 
     def derivative(
         self,
@@ -162,6 +168,7 @@ class Exact(Wrapper):
         orders, like = forward_mode.check_orders(order, self.x_dim), self._like()
         leading = self._check_call(alpha, u, x, like.device)
         is_plain = self._is_output_affine() and self.clip is None and not self.parsed.has_transform
+        is_plain = is_plain and not any(map(self._period, self.parsed.faces))
         are_rows = all(each is None or list(each.shape[:-1]) == leading for each in (alpha, u))
         if not (is_plain and are_rows and len(leading) == 1 and mask is None and any(orders)):
             return super().derivative(alpha, u, x, order, mask)

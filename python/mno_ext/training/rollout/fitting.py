@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from mno_ext.data import Split
 from mno_ext.models import Rollout, Surrogate
@@ -26,7 +25,6 @@ from mno_ext.training.rollout.held import Held, coded_for, hold, split_records
 from mno_ext.training.rollout.history import choose_history
 from mno_ext.training.rollout.records import read_like, read_time
 from mno_ext.training.rollout.windows import Windows
-from mno_ext.training.run import _BAR
 from mno_ext.training.skill import MARGIN, FitWarning
 
 # The values of the outputs that are held: for each second of the budget, at least and at most.
@@ -198,9 +196,7 @@ def _train(job: Job, course: Course, split: Split, reserve: float) -> list[Recor
     if speaks := options.progress and job.processes.rank == 0:
         resumes = f"\nResuming at step {trainer.at.step}." if saved else ""
         print(f"Validating on {split.description}.{resumes}", file=sys.stderr)
-    done = min(1.0, trainer.at.share)
-    with tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks) as bar:
-        trainer.run(course.rate, reserve, job.checkpoints, bar)
+    trainer.run(course.rate, reserve, job.checkpoints, speaks)
     job.processes.align(trainer.optimiser.parameters)
     return trainer.records
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mno_ext.data import Samples
 from mno_ext.models import Surrogate
 from mno_ext.training.loop import Trainer
-from mno_ext.training.physics import OWN_POINTS, SHARED_POINTS
+from mno_ext.training.physics import draw
 from mno_ext.training.unlabelled.terms import Term
 
 
@@ -22,15 +22,10 @@ class Draws:
         self.rng = np.random.default_rng([seed, 2])
 
     def draw(self) -> list[Samples]:
-        batches = []
-        for term, samples in zip(self.terms, self.samples, strict=True):
-            counts = SHARED_POINTS if term.data.shared_points else OWN_POINTS
-            places, points = (
-                torch.from_numpy(self.rng.choice(total, min(total, count), replace=False))
-                for total, count in zip((len(samples), term.data.points), counts, strict=True)
-            )
-            batches.append(term.batch(term.data, samples[places], points, self.device))
-        return batches
+        return [
+            term.batch(term.data, *draw(self.rng, term.data, samples), self.device)
+            for term, samples in zip(self.terms, self.samples, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return self.rng.bit_generator.state  # type: ignore[return-value]

@@ -4,25 +4,21 @@ import sys
 import warnings
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from mno_ext.data import Dataset, split_data
+from mno_ext.data import split_data
 from mno_ext.data.subsets import random_part
-from mno_ext.models import MODELS, Surrogate
+from mno_ext.models import Surrogate
 from mno_ext.models.configuration import summarize
 from mno_ext.models.datasets import align
 from mno_ext.models.exact.model import inside
-from mno_ext.models.mean import kernels_in
 from mno_ext.models.records import Accuracy
 from mno_ext.training import seen, start
 from mno_ext.training.auto.job import Job
 from mno_ext.training.checkpoint import describe_data
 from mno_ext.training.constraints import Constraints
 from mno_ext.training.history import History
-from mno_ext.training.options import Options
 from mno_ext.training.skill import MARGIN, FitWarning
 from mno_ext.training.soap import Soap
 from mno_ext.training.unlabelled import setting
@@ -30,52 +26,16 @@ from mno_ext.training.unlabelled.objective import Draws, Residuals, ResidualTrai
 from mno_ext.training.unlabelled.sketch import Sketch
 from mno_ext.training.unlabelled.terms import (
     Term,
-    are_boundary_values,
     equation_terms,
     fixed_batches,
 )
 
-_BAR = "Training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 # The samples and points of validation, if the samples share their points and if not.
 VALIDATED = {True: (128, 1024), False: (32, 64)}
 LEARNING_RATE, BASES_EVERY = 0.01, 10
-# A residual above this share of a constant's is not met.
-UNMET = 0.2
-
-
-def has_no_solved_runs(data: Dataset, model: str | Surrogate, options: Options) -> bool:
-    """Whether y is absent, or given on the boundary only. Boundary values that vary can also be
-    trained on as labels, and are if an option needs that."""
-    if data.y is not None:
-        if not (options.equations and are_boundary_values(data, options.equations)):
-            return False
-        y = data.take(random_part(data.counted_samples(), 64)).columns("y")
-        if (y != y[0]).any():
-            return _obstacle(model, options) is None
-    if obstacle := _obstacle(model, options):
-        raise ValueError(obstacle)
-    return True
-
-
-def _obstacle(model: str | Surrogate, options: Options) -> str | None:
-    if options.coverage is not None:
-        return (
-            "bands need solved runs, since a residual is no error in y; fit without coverage, and "
-            "then call calibrate on some solved runs"
-        )
-    for name in ("loss", "density", "bounds"):
-        if getattr(options, name) is not None:
-            return f"{name} needs solved runs"
-    if {*np.atleast_1d(options.output_scale)} - {"auto", "linear"}:
-        return "without solved runs, y is learned on a linear scale"
-    if model not in ("auto", *MODELS) if isinstance(model, str) else kernels_in(model):
-        return "that model needs solved runs; leave it out, or name 'separable'"
-    if not isinstance(model, str) and model.scaling is not None and not options.forget:
-        return (
-            "a fitted model would lose its old tasks to an equation alone; put them in the data, "
-            "and pass forget=True"
-        )
-    return None
+# A residual above this share of a constant's is not met, nor is one that goes with an error above
+# this share of the variation of y.
+UNMET, INACCURATE = 0.2, 0.1
 
 
 def train_on_residuals(job: Job, model: str | Surrogate) -> tuple[Surrogate, History]:
@@ -116,20 +76,20 @@ def train_on_residuals(job: Job, model: str | Surrogate) -> tuple[Surrogate, His
     draws = Draws(terms, drawn, options.seed + (processes.rank << 32), job.device)
     trainer = _trainer(job, model, is_ours, sketch, draws, split.validation)
     if speaks := options.progress and processes.rank == 0:
-        print(f"There are no solved runs. Validating on {text}.", file=sys.stderr)
-    done = min(1.0, trainer.at.share)
-    with tqdm(total=1.0, initial=done, bar_format=_BAR, mininterval=0.5, disable=not speaks) as bar:
-        trainer.run(rate, 0.0, job.checkpoints, bar)
+        reason = "There are no solved runs" if data.y is None else "The labels are a condition"
+        print(f"{reason}. Validating on {text}.", file=sys.stderr)
+    trainer.run(rate, 0.0, job.checkpoints, speaks)
     processes.align(trainer.optimiser.parameters)
 
     loss = max(min(each.validation_loss for each in trainer.records), sys.float_info.min)
     model.accuracy = Accuracy(loss, loss, of_residual=True)
-    if loss > UNMET**2:
+    if (error := sketch.error_of(model)) > INACCURATE or loss > UNMET**2:
         warnings.warn(
-            f"the held-out residual is still {loss**0.5:.0%} of that of a constant y; train for "
-            "longer, and check that the equation and its conditions can all hold",
+            f"the held-out residual is still {loss**0.5:.1%} of that of a constant y"
+            + f", and y may be off by {error:.0%} of its variation" * (error > INACCURATE)
+            + "; train for longer, and check that the equation and its conditions can all hold",
             FitWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     settings |= {
         "parameters": sum(each.numel() for each in trainer.optimiser.parameters),

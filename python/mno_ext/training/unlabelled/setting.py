@@ -14,7 +14,8 @@ from mno_ext.training import defaults, exact, knowledge, seen
 from mno_ext.training.auto.job import Job
 from mno_ext.training.structure import _span
 from mno_ext.training.support.setting import supports
-from mno_ext.training.unlabelled.sketch import Polynomials, Sketch
+from mno_ext.training.unlabelled.polynomials import Polynomials
+from mno_ext.training.unlabelled.sketch import Sketch
 from mno_ext.training.unlabelled.terms import Term, fixed_batches, some_points
 
 SAMPLES, POINTS = 24, 256  # of a sketch

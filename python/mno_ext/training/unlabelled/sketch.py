@@ -4,22 +4,20 @@ They give what labels would: the size of y, and the size of a residual that goes
 show whether the equation has one solution, and whether that is linear in u.
 """
 
-import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mno_ext.data import Dataset, Samples
-from mno_ext.models import Surrogate, forward_mode
+from mno_ext.data import Samples
+from mno_ext.models import Surrogate
 from mno_ext.training.skill import FitWarning
+from mno_ext.training.unlabelled.polynomials import Polynomials
 from mno_ext.training.unlabelled.terms import Term
 
-MOST_DEGREE, MOST_TERMS = 20, 66
 ITERATIONS, SHORTENINGS = 12, 10
 # A typical change of y has a part of degree k that falls with this power of 1 + k.
 SMOOTHNESS = 3.0
@@ -27,69 +25,9 @@ SMOOTHNESS = 3.0
 # the first y is free, and below the second it is if a higher degree lowers that by the third.
 FREE, LOOSE, FALLING = 1e-4, 3e-2, 0.4
 LINEAR_MISFIT = 1e-3
-
-
-class Polynomials(Surrogate):
-    """Row b of any call gives the sum with `coefficients[b]`: Chebyshev's, or Fourier's."""
-
-    physical_units = True
-    coefficients: Tensor  # (B, K, C)
-
-    def __init__(
-        self, data: Dataset, channels: int | None, points: Tensor, periodic: Mapping[int, float]
-    ) -> None:
-        super().__init__(data.alpha_dim, data.u_dim, data.x_dim, channels)
-        self.periodic = dict(periodic)
-        self.register_buffer("place", torch.empty(0))  # its arguments are on this device
-        self.low, self.high = points.aminmax(dim=0)
-        counts = [len(column.unique()) for column in points.T]
-        axes, most = sum(count > 1 for count in counts), min(MOST_TERMS, len(points.unique(dim=0)))
-        self.degree = max(
-            k for k in range(MOST_DEGREE + 1) if math.comb(k + axes, k) <= most or k < 2
-        )
-        terms = itertools.combinations_with_replacement(range(self.x_dim + 1), self.degree)
-        orders = torch.tensor([[each.count(axis) for axis in range(self.x_dim)] for each in terms])
-        self.orders = orders[(orders <= torch.tensor(counts) * 2 // 3).all(1)]
-
-    def _basis(self, x: Tensor, orders: Sequence[int]) -> Tensor:
-        basis, numbers = x.new_ones(()), torch.arange(self.degree + 1, dtype=x.dtype)
-        for axis, order in enumerate(orders):
-            at, radius = x[..., axis], float(self.high[axis] - self.low[axis]) / 2 or 1.0
-            if period := (self.periodic or {}).get(axis):
-                rates = 2 * math.pi / period * (numbers / 2).ceil()
-                table = (
-                    rates**order
-                    * (at[..., None] * rates + (order - numbers % 2) * math.pi / 2).cos()
-                )
-            else:
-                rows = [torch.ones_like(at), (at - self.low[axis]) / radius - 1]
-                while len(rows) <= self.degree:
-                    rows.append(2 * rows[1] * rows[-1] - rows[-2])
-                slopes = np.polynomial.chebyshev.chebder(np.eye(len(rows)), order, 1 / radius)
-                table = torch.stack(rows[: len(slopes)], -1) @ torch.from_numpy(slopes)
-            basis = basis * table[..., self.orders[:, axis]]
-        return basis
-
-    def _sum(self, rows: int, x: Tensor, orders: Sequence[int]) -> Tensor:
-        basis = self._basis(x.double().cpu(), orders)
-        coefficients = self.coefficients[torch.arange(rows) % len(self.coefficients)]
-        if len(basis) == 1:
-            return torch.einsum("jk,bkc->bjc", basis[0], coefficients).to(x.device)
-        return (basis @ coefficients).to(x.device)
-
-    def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
-        return self._sum(next(len(t) for t in (alpha, u) if t is not None), x, [0] * self.x_dim)
-
-    def derivative(
-        self, alpha: Any, u: Any, x: Tensor, order: Sequence[int] | int, mask: Tensor | None = None
-    ) -> Tensor:
-        rows = u if alpha is None else alpha
-        if rows.ndim != 2 or mask is not None:
-            return super().derivative(alpha, u, x, order, mask)
-        y = self._sum(
-            len(rows), x if x.ndim == 3 else x[None], forward_mode.check_orders(order, self.x_dim)
-        )
-        return (y if self.channels else y[..., 0]).to(torch.promote_types(rows.dtype, x.dtype))
+# Relative to how a residual moves without the exact conditions: they decide one that moves less
+# than the first, and contradict it if it is then above the second.
+DECIDED, CONTRADICTED = 1e-6, 0.1
 
 
 class Sketch:
@@ -118,13 +56,14 @@ class Sketch:
         return ((self.degrees == 0)[:, None] * levels).repeat(count, 1, 1)
 
     def residuals(
-        self, coefficients: Tensor, batches: Sequence[Samples] | None = None
+        self,
+        coefficients: Tensor,
+        batches: Sequence[Samples] | None = None,
+        model: Surrogate | None = None,
     ) -> list[Tensor]:
-        self.raw.coefficients = coefficients
+        self.raw.coefficients, model = coefficients, self.model if model is None else model
         pairs = zip(self.terms, batches or self.batches, strict=True)
-        return [
-            r.double().cpu() for term, batch in pairs for r in term.residuals(self.model, batch)
-        ]
+        return [r.double().cpu() for term, batch in pairs for r in term.residuals(model, batch)]
 
     def outputs(self, x: Tensor | None = None, raw: bool = False) -> Tensor:
         """(B, J, C): the solutions, or what they are before the conditions."""
@@ -175,27 +114,48 @@ class Sketch:
         units = torch.stack(
             [(s * self.typical).square().sum((2, 3)).mean().sqrt() for s in self.slopes]
         )
-        self.units = units.where(units > 0, math.inf)  # as for what `exact` already holds
+        self.unheld = units if self.model is self.raw else self._units_without_conditions()
+        self.units = units.where(units > DECIDED * self.unheld, math.inf)
+
+    def _units_without_conditions(self) -> Tensor:
+        change = self.typical * torch.from_numpy(
+            np.random.default_rng(0).normal(size=self.found.shape)
+        )
+        before, after = (self.residuals(self.found + c, model=self.raw) for c in (0, change))
+        moves = [new - old for new, old in zip(after, before, strict=True)]
+        return self._sizes(moves).mean(1).sqrt().nan_to_num(0, 0)
 
     def _stacked(self, blocks: Sequence[Tensor]) -> Tensor:
         pairs = zip(blocks, self.units, strict=True)
         return torch.cat([each / (unit * each.shape[1] ** 0.5) for each, unit in pairs], 1)
 
-    def _improve(self) -> bool:
-        """One step for each sample. It returns whether that gained little."""
-        residuals = self._linearize()
-        self._weigh()
+    def _step(self, residuals: Sequence[Tensor]) -> Tensor:
+        """The change of the coefficients that removes most of these residuals, to first order."""
         matrix, wanted = self._stacked(self.slopes).flatten(2), -self._stacked(residuals)
         gram = matrix.mT @ matrix
         sizes = gram.diagonal(dim1=1, dim2=2).sqrt()
         least = 1e-3 / self.typical.amax(0).expand_as(self.typical).flatten()
         sizes = sizes.maximum(least)[..., None]
         gram = gram / sizes / sizes.mT + 1e-10 * torch.eye(gram.shape[1])
-        step = (torch.linalg.solve(gram, matrix.mT @ wanted[..., None] / sizes) / sizes).view_as(
-            self.found
+        step = torch.linalg.solve(gram, matrix.mT @ wanted[..., None] / sizes) / sizes
+        return step.view_as(self.found)
+
+    def error_of(self, model: Surrogate) -> float:
+        """An estimate of a trained model's error, relative to the variation of its worst channel:
+        the change of y that would remove its residuals."""
+        step = self._step([each.detach() for each in self.residuals(self.found, model=model)])
+        change = torch.einsum("bvkc,bkc->bv", self.output_slopes, step)
+        return (
+            float((change.reshape(-1, len(self.spread)) / self.spread).square().mean(0).max())
+            ** 0.5
         )
-        start, before = self.found, wanted.square().sum(1)
-        best = before
+
+    def _improve(self) -> bool:
+        """One step for each sample. It returns whether that gained little."""
+        residuals = self._linearize()
+        self._weigh()
+        start, step = self.found, self._step(residuals)
+        best = before = self._stacked(residuals).square().sum(1)
         for _ in range(SHORTENINGS):
             misfit = self._stacked(self.residuals(start + step)).detach().square().sum(1)
             gains = misfit < best
@@ -206,7 +166,7 @@ class Sketch:
         self.misfit = float(best.median().sqrt())
         return bool(best.sum() > 0.8 * before.sum() or before.mean() < 1e-6)
 
-    def least_response(self, degree: int) -> float:
+    def _least_response(self, degree: int) -> float:
         """Of the residuals to any change of y up to this degree, in the median of the samples."""
         kept, scale = self.degrees <= degree, self.typical.amax(0)
         outputs = (
@@ -223,12 +183,26 @@ class Sketch:
             least.append(float(responses[-1]) if len(responses) == seen.sum() else 0.0)
         return float(np.median(least))
 
+    def is_free(self) -> bool:
+        """Whether y can change while the residuals do not."""
+        return self._least_response(self.raw.degree) < FREE
+
+    def is_loose(self) -> bool:
+        """Whether the residuals hardly notice some change of y, or not at all."""
+        coarser = self._least_response(max(1, self.raw.degree // 2))
+        return self._least_response(self.raw.degree) < max(FREE, min(LOOSE, FALLING * coarser))
+
     def check(self, has_labels: bool) -> None:
-        """Refuse an equation that has many solutions, or only y = 0. With labels on the boundary,
-        which may be all that the user wants predicted, the first is only a warning."""
+        """Refuse residuals that have many solutions, only y = 0, or contradict exact conditions.
+        With labels, which may be all that the user wants predicted, the first is only a warning."""
+        sizes = self._sizes(self.residuals(self.found)).mean(1).sqrt()
+        if (self.units.isinf() & (sizes > CONTRADICTED * self.unheld) & (self.unheld > 0)).any():
+            raise ValueError(
+                "a residual contradicts the exact conditions: they alone decide it, and it is not "
+                "zero. Give each condition once"
+            )
         advice = "add the missing initial or boundary condition, as a residual or with `exact`"
-        least = self.least_response(self.raw.degree)
-        if least < FREE and not has_labels:
+        if not has_labels and self.is_free():
             raise ValueError(
                 f"the residuals have many solutions, and no solved run picks one; {advice}"
             )
@@ -236,13 +210,12 @@ class Sketch:
             raise ValueError(
                 "y = 0 meets all the residuals; add the source, or the initial or boundary values"
             )
-        coarser = self.least_response(max(1, self.raw.degree // 2))
-        if least < max(FREE, min(LOOSE, FALLING * coarser)):
+        if self.is_loose():
             warnings.warn(
                 "the residuals hardly fix y, so a small residual may go with a large error; check "
                 f"the model on a solved run, or {advice}",
                 FitWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def is_affine(self) -> bool:

@@ -97,9 +97,14 @@ def with_outputs(data: Dataset, model: str | Surrogate, options: Options) -> Dat
     """`data` with a schema that describes y, even if it has none."""
     if data.y is not None or data.schema.y:
         return data
-    described = copy.copy(data)
-    unnamed = Schema.unnamed(y=options.architecture.get("channels") or 1)
-    described.schema = replace(
-        data.schema, y=(unnamed if isinstance(model, str) else model.schema).y
-    )
+    described, named = copy.copy(data), Schema(y=data.absent_outputs)
+    if isinstance(model, str):
+        own = Schema.unnamed(y=options.architecture.get("channels") or named.size("y") or 1)
+    else:
+        own = model.schema
+    if named.y and named.size("y") != own.size("y"):
+        raise ValueError(
+            f"the schema names {named.size('y')} output(s), but the model has {own.size('y')}"
+        )
+    described.schema = replace(data.schema, y=(named if named.y else own).y)
     return described
