@@ -8,9 +8,11 @@ import torch
 
 import mno_ext as mno
 from emulation.harness import GPUS, Gpu, emulated
-from mno_ext.ops import crossover
+from mno_ext.models import MLP
+from mno_ext.ops import choice, crossover
 from mno_ext.training import defaults, spectral
 from mno_ext.training.budget import Budget
+from mno_ext.training.modal import layout
 from oracle import assert_matches, lively, sample
 
 PRECISIONS = ["emulated-float32", "emulated-tf32"]  # bf16 takes half the shared memory
@@ -137,6 +139,21 @@ def test_default_spectral_models_fit_and_fill(machine, gpu, grid, fields):
         mno.ops.spectral_layers(h, *layer).sum().backward()
     blocks = [each.blocks for each in launches if each.kernel != "sum"]
     assert len(blocks) == 4 and min(blocks) >= 0.75 * gpu.multiprocessors
+
+
+@both_precisions
+@every_gpu
+def test_the_widest_modal_networks_fit(machine, gpu):
+    """Their samples are the point stage's points, and their modes its rows."""
+    widest, batch = layout.WIDTHS[1], layout.RECIPE.batch
+    precision = choice.PRECISIONS.index(machine.precision)
+    layers = list(MLP(40, 1, widest, 3, "silu").parameters())[:-2]
+    with emulated().on(gpu, runs=False) as launches:
+        affine = 16 * round(layout.AFFINE_WIDTH * widest / 16), layout.AFFINE_DEPTH
+        assert emulated().fits(*affine, precision, 0)
+        rows, head = torch.zeros(1, batch.inputs, 40), torch.zeros(1, widest, 1, widest + 1)
+        mno.ops.point_stage(rows, head, layers, activation="silu").sum().backward()
+    assert [each.blocks for each in launches if each.kernel == "network"] == [32, 32]
 
 
 @in_float32

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops import reference
+from ..ops import choice, reference
 from . import calls, forward_mode, pipeline
 from .networks import fusable_weights
 from .pipeline import Factorized
@@ -70,6 +70,8 @@ def derivative(
     scaling = model.scaling
     affine = None if scaling is None else scaling.x
     pairing, points, counted = pipeline.group_points(x, mask, leading, affine)
+    if not like.is_cpu:
+        choice.note_plain_torch("the trunk's derivatives in x", "no kernel computes them")
     route = _closed_form if _has_closed_form(model, orders) else _forward_mode
     slopes, steps, head = route(model, points, orders)
     factor = (1 if scaling is None else scaling.y.scale) / steps
