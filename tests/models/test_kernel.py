@@ -98,7 +98,7 @@ def test_it_is_saved_whole_and_compiles(model, tmp_path):
 
 
 def test_it_exports(model, tmp_path):
-    pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxruntime", minversion="1.32")
     assert mno.export(model, tmp_path / "model.onnx").error < 1e-4
 
 

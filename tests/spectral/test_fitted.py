@@ -47,6 +47,8 @@ def test_it_inverts(model):
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
 def test_frames_on_a_bounded_grid_are_saved_and_exported(suffix, tmp_path):
+    if suffix == ".onnx":
+        pytest.importorskip("onnxruntime", minversion="1.32")
     u = rough(40, (8, 20))[:, :, :9]
     y = np.stack([np.stack([u * t, u + t], -1) for t in (1, 2, 4)], 1).reshape(40, -1, 2)
     x = points([1, 2, 4], np.arange(8), np.arange(9))

@@ -5,7 +5,7 @@ result exact there, and infinite where it leaves the stencil, which makes the re
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -89,7 +89,8 @@ def nearest(nodes: Tensor, x: Tensor, count: int) -> Tensor:
     return torch.from_numpy(np.stack(found)).view(*x.shape[:2], count).to(x.device)
 
 
-class Stencil(NamedTuple):
+@dataclass  # torch 2.10 cannot compile a call of a NamedTuple
+class Stencil:
     nodes: Tensor  # (B, P, k): their numbers
     weights: Tensor
 

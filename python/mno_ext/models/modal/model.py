@@ -125,11 +125,11 @@ class ModalMNO(Surrogate):
         stencil = self.nodes(x)
         if self.ring is None or shifts is None:
             return stencil
-        return stencil._replace(nodes=self.ring.sources(stencil.nodes, shifts))
+        return Stencil(self.ring.sources(stencil.nodes, shifts), stencil.weights)
 
     def _table_at(self, stencil: Stencil) -> Tensor:
         """(1 or B, P, C, 1 + N)"""
-        stencil = stencil._replace(weights=stencil.weights.to(self.table.dtype))
+        stencil = Stencil(stencil.nodes, stencil.weights.to(self.table.dtype))
         return stencil(self.table.flatten(1)[None]).unflatten(2, self.table.shape[1:])
 
     def _compute_dtype(self) -> torch.dtype:

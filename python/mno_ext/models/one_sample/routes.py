@@ -39,7 +39,7 @@ def _code(activation: str) -> int:
 
 
 def _rows(stencil: Stencil) -> list[Tensor]:
-    return [each[0].contiguous() for each in stencil]
+    return [each[0].contiguous() for each in (stencil.nodes, stencil.weights)]
 
 
 def _standardized(model: Surrogate, x: Tensor) -> Tensor:
