@@ -4,6 +4,7 @@ Each fit is planned for the default budget, and stopped once it has been timed f
 """
 
 import argparse
+import functools
 import warnings
 
 import torch
@@ -12,8 +13,12 @@ from timing import print_row
 import mno_ext as mno
 from mno_ext.training import FitWarning, fit_with_history
 
-# The family, its tasks and inputs, and the model that suits it.
-CASES = [("conservation", 150, 16, "separable"), ("rough-burgers", 100, 4, "spectral")]
+# The family, its tasks and inputs, and a model, which has its default size and batch.
+CASES = [
+    ("conservation", 150, 16, "modal"),
+    ("conservation", 150, 16, "separable"),
+    ("rough-burgers", 100, 4, "spectral"),
+]
 
 
 def measure(data: mno.Dataset, name: str, device: str, seconds: float) -> list[object]:
@@ -40,8 +45,9 @@ def main() -> None:
     place = f"{torch.get_num_threads()} threads" if is_cpu else torch.cuda.get_device_name()
     print(f"{place}, torch {torch.__version__}\n")
     print_row("Family", "Model", "Weights", "Batch", "Steps a second", header=True)
+    generate = functools.cache(mno.problems.generate)
     for family, tasks, inputs, name in CASES:
-        data = mno.problems.generate(family, tasks=tasks, inputs=inputs, seed=0)
+        data = generate(family, tasks=tasks, inputs=inputs, seed=0)
         print_row(family, name, *measure(data, name, options.device, options.seconds))
 
 

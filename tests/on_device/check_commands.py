@@ -76,6 +76,13 @@ def darcy():
     return problems.generate("darcy", tasks=6, inputs=2, resolution=12, seed=0)
 
 
+def travelling():
+    """Each input is a shifted copy of one wave."""
+    x, phases = torch.arange(16) / 16, tasks(64)[:, :1]
+    u = (2 * torch.pi * (x + phases)).sin().exp()
+    return mno.Dataset(u=u, x=x, y=u.roll(1, 1) ** 2, u_shape=(16,))
+
+
 def rod():
     alpha = tasks(24)
     return mno.Dataset(alpha=alpha, x=X, y=alpha[:, :1] * X.T + alpha[:, 1:] * X.T * (1 - X.T))
@@ -94,6 +101,7 @@ CASES = {
     "kernel": (decades, "--model kernel --coverage 0.7"),
     "bands": (lambda: waves(60), "--model separable --coverage 0.7"),
     "frames": (lambda: masked(heat(16, 16, times=np.arange(3.0))), "--model spectral"),
+    "shifted": (travelling, "--model modal"),
     "exact": (rod, "--model separable --exact 'y(x=0) = 0' --exact 'y(x=1) = alpha[0]'"),
 }
 
@@ -104,6 +112,7 @@ def test_other_data_and_options(case, on_gpu, mno_shell):
     save(make())
     on_gpu(f"train data.npz --out run {options} {QUICK}")
     assert_predicts_alike(on_gpu, mno_shell)
+    assert case != "shifted" or mno.load("run/model.safetensors").ring is not None
 
 
 def test_the_choice_between_a_kernel_and_a_network(on_gpu, mno_shell, monkeypatch):

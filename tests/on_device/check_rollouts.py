@@ -15,6 +15,7 @@ CASES = {
         lambda **given: forced(24, channels=1, **{"seconds": 1.5} | given),
         "--coverage 0.5",
     ),
+    "kernel": (lambda **given: forced(6, **{"seconds": 1.5} | given), "--model kernel"),
     "field": (lambda **given: drifting(12, modes=6, nodes=16, **given), "--model spectral"),
     "modes": (lambda **given: drifting(12, modes=2, nodes=16, **given), "--model separable"),
 }
@@ -25,7 +26,7 @@ def test_a_rollout_is_trained_and_run_for_longer(case, on_gpu, mno_shell):
     make, options = CASES[case]
     mno.save_data(make(), "data.npz")
     on_gpu(f"train data.npz --out run --time t {options} {QUICK}")
-    longer = {"seconds": 2.0} if case in ("state", "history") else {"frames": 7}
+    longer = {"frames": 7} if case in ("field", "modes") else {"seconds": 2.0}
     mno.save_data(make(seed=1, **longer), "longer.npz")
     on_gpu("predict run longer.npz --out there.npz")
     mno_shell("predict run longer.npz --out here.npz")
