@@ -69,13 +69,18 @@ class _State:
 _state = _State()
 
 
+@cache
+def _short_name(file):
+    """None unless this is a file of the package, its tests or its examples."""
+    is_ours = "/mno_ext/" in file or (file.startswith(ROOT) and "site-packages" not in file)
+    return "/".join(Path(file).parts[-2:]) if is_ours and file != __file__ else None
+
+
 def _place(what, lines=1):
     frame, found = sys._getframe(), []
     while frame and len(found) < lines:
-        if (name := frame.f_code.co_filename) != __file__ and (
-            "mno_ext" in name or (name.startswith(ROOT) and "site-packages" not in name)
-        ):
-            found.append(f"{'/'.join(Path(name).parts[-2:])}:{frame.f_lineno}")
+        if name := _short_name(frame.f_code.co_filename):
+            found.append(f"{name}:{frame.f_lineno}")
         frame = frame.f_back
     return f"{what} at {' < '.join(found)}"
 
@@ -96,9 +101,12 @@ def _wait(what):
         _state.counts.waits[_place(what)] += 1
 
 
+_NO_TENSORS = {int, float, bool, type(None)}
+
+
 def _mapped(function, value):
     if isinstance(value, (list, tuple)):
-        items = [_mapped(function, each) for each in value]
+        items = [each if type(each) in _NO_TENSORS else _mapped(function, each) for each in value]
         return items if isinstance(value, list) else tuple(items)
     return function(value) if isinstance(value, Tensor) else value
 
@@ -119,15 +127,14 @@ class DeviceTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host):
-        with torch._C.DisableTorchFunction():
+        if host.is_conj() or host.is_neg():
             host = host.resolve_conj().resolve_neg()
-            layout = host.shape, host.stride(), host.storage_offset()
-            tensor = Tensor._make_wrapper_subclass(
-                *(cls, *layout),
-                dtype=host.dtype,
-                device=SPARE,
-                storage_size=host.untyped_storage().nbytes(),
-            )
+        tensor = Tensor._make_wrapper_subclass(
+            *(cls, host.shape, host.stride(), host.storage_offset()),
+            dtype=host.dtype,
+            device=SPARE,
+            storage_size=host.untyped_storage().nbytes(),
+        )
         tensor.host = host
         return tensor
 
@@ -236,7 +243,7 @@ def _run(operator, *args, **kwargs):
         elif traits.name in ("copy_", "_foreach_copy_"):
             for target, source in zip(_tensors(args[0]), _tensors(args[1]), strict=True):
                 _check_copy(isinstance(target, DeviceTensor), source, any(args[2:]))
-        else:
+        elif not operator.is_view:
             _check_operands(traits, args, kwargs)
         if traits.launches:
             _launch(traits.name)

@@ -13,7 +13,7 @@ import torch
 
 import decade_cases
 import mno_ext as mno
-from few_run_cases import X, tasks, waves
+from few_run_cases import tasks, waves
 from field_cases import heat
 from mesh_cases import beam, plate, settings, write_study
 from mno_ext import problems
@@ -58,7 +58,7 @@ def test_each_model_is_trained_used_and_adapted(model, on_gpu, mno_shell):
     assert_predicts_alike(on_gpu, mno_shell)
     found = json.loads(on_gpu("evaluate run data.npz --json"))["relative_l2"]["mean"]
     assert found == pytest.approx(mno_shell.error("data.npz"), rel=1e-3, abs=1e-6)
-    if model not in ("auto", "mno", "mionet", "deeponet"):
+    if model not in ("auto", "separable", "mno", "mionet", "deeponet"):  # see examples/adapt.py
         mno.save_data(heat(16, 16, seed=5), "new.npz")
         on_gpu(f"train new.npz --start run --out adapted {QUICK}")
 
@@ -83,26 +83,18 @@ def travelling():
     return mno.Dataset(u=u, x=x, y=u.roll(1, 1) ** 2, u_shape=(16,))
 
 
-def rod():
-    alpha = tasks(24)
-    return mno.Dataset(alpha=alpha, x=X, y=alpha[:, :1] * X.T + alpha[:, 1:] * X.T * (1 - X.T))
-
-
 def decades():
     return mno.Dataset(**decade_cases.mixed(60, 0))
 
 
+# The examples add bands and exact conditions, and the interrupted runs add convolutions.
 CASES = {
-    "pruned": (lambda: heat(32, 16), "--density 0.3 --clip 9 --periodic 0=1"),
-    "masked": (lambda: masked(heat(32, 16)), "--model separable"),
+    "pruned": (lambda: masked(heat(32, 16)), "--density 0.3 --clip 9 --periodic 0=1"),
     "scattered": (scattered, "--model separable"),
-    "convolved": (darcy, "--model separable"),
     "decades": (decades, "--model separable --output-scale log,amplitude,linear"),
     "kernel": (decades, "--model kernel --coverage 0.7"),
-    "bands": (lambda: waves(60), "--model separable --coverage 0.7"),
     "frames": (lambda: masked(heat(16, 16, times=np.arange(3.0))), "--model spectral"),
     "shifted": (travelling, "--model modal"),
-    "exact": (rod, "--model separable --exact 'y(x=0) = 0' --exact 'y(x=1) = alpha[0]'"),
 }
 
 

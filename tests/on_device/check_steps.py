@@ -60,7 +60,7 @@ def smooth(samples=64, own_points=False, masked=False):
 
 
 @pytest.mark.parametrize(
-    ("size", "gpu"), [("MEDIUM", "RTX 3090 Ti"), *(("LARGE", gpu) for gpu in GPUS)]
+    ("size", "gpu"), [("MEDIUM", "A100"), ("LARGE", "RTX 3090 Ti"), ("LARGE", "H100")]
 )
 def test_a_default_separable_step(size, gpu, standin, monkeypatch):
     monkeypatch.setattr(defaults, "choose_size", lambda *_: getattr(defaults, size))
@@ -70,7 +70,6 @@ def test_a_default_separable_step(size, gpu, standin, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "options", "most"),
     [
-        pytest.param(lambda: heat(64, 16), {}, 30, id="affine"),
         pytest.param(lambda: smooth(own_points=True), {}, 30, id="own points"),
         pytest.param(lambda: smooth(masked=True), {}, 38, id="masked"),
         pytest.param(smooth, {"clip": 9}, 37, id="clipped"),

@@ -3,11 +3,16 @@ the other tests' processes; tests/test_on_device.py runs them, and so does namin
 
 import importlib
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 
+from mno_ext.training import defaults
 from mno_ext.training.kernel.effort import Plan
+
+# The optimiser's first step costs as much for each shape of tensor, and here few shapes differ.
+TINY = replace(defaults.SMALL, ranks=(16, 16, 16), width=(16, 16, 16))
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +22,7 @@ def short_searches(monkeypatch):
     monkeypatch.setattr("mno_ext.training.kernel.effort.choose_plan", lambda *_: plan)
     monkeypatch.setattr("mno_ext.training.kernel.effort.TRIAL_EVALUATIONS", 2)
     monkeypatch.setattr("mno_ext.training.defaults.SMOOTHNESS", ())
+    monkeypatch.setattr(defaults, "SMALL", TINY)
     monkeypatch.setattr("mno_ext.analysis.design.suggestion._DRAWN", 32)
     monkeypatch.setattr("mno_ext.analysis.inversion.search.MAX_STEPS", 2)
 
