@@ -129,5 +129,7 @@ def call(model: Surrogate, chunk: "Samples") -> Tensor:
     for start in range(0, x.shape[-2], step):
         points = slice(start, start + step)
         mask = None if chunk.mask is None else chunk.mask[:, points].to(device)
+        if mask is None and isinstance(model, Rollout):  # so that it trusts the signals' rate
+            mask = x.new_ones(x.shape[-2], dtype=torch.bool)
         pieces.append(model(alpha, u, x[..., points, :], mask=mask).cpu())
     return torch.atleast_3d(torch.cat(pieces, 1))

@@ -89,11 +89,12 @@ def _lagrange(places: np.ndarray, at: np.ndarray, used: np.ndarray) -> np.ndarra
 
 
 def resampled(
-    times: np.ndarray, values: np.ndarray, clock: Clock, count: int
+    times: np.ndarray, values: np.ndarray, clock: Clock, count: int, is_held: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Signals (B, n, F) at `count` times of the clock, and (B,): whether that loses much of them.
 
     No value depends on a sample after the next one, so outputs at the given times stay causal.
+    A held signal keeps each value until its next, and so never looks ahead.
     """
     wanted = clock.times(count)
     stencil = Stencil.of(times, wanted, 0)
@@ -103,7 +104,16 @@ def resampled(
     def share(errors: np.ndarray) -> np.ndarray:
         return np.sqrt(np.square(errors).mean(1).max(1)) / spread.clip(1e-300)
 
+    if is_held:
+        steps = (times - clock.start) / clock.spacing
+        ticks = np.ceil(steps - SAME_PLACE - SINGLE * abs(steps))
+        found = values[:, (ticks.searchsorted(np.arange(count), "right") - 1).clip(0)]
+        if usual >= 0.99 * clock.spacing:  # all that is lost is the wait for the next tick
+            waits = (ticks - steps).clip(0)[1:, None] * len(times) / max(1, steps[-1])
+            return found, share(np.diff(values, axis=1) * np.sqrt(waits)) > MOST_MISSED
+
     lost = np.full(len(values), stencil.gaps.max() > WIDEST_GAP * max(usual, clock.spacing))
+    lost &= not is_held
     if usual < 0.99 * clock.spacing:  # a held signal is as well described as a smooth one
         inside = (times >= wanted[0]) & (times <= wanted[-1])
         held = wanted.searchsorted(times[inside] + SAME_PLACE * usual) - 1

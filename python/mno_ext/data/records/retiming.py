@@ -1,6 +1,7 @@
 """Bring records of any length, start and sampling rate onto one clock."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -25,11 +26,13 @@ def with_inputs(data: Dataset, quantities: list[Quantity]) -> Dataset:
     return data
 
 
-def retimed(data: Dataset, axis: int, chosen: Chosen, clock: Clock) -> Dataset:
+def retimed(
+    data: Dataset, axis: int, chosen: Chosen, clock: Clock, held: Collection[int]
+) -> Dataset:
     """With the `chosen` signals of u at the clock's times, by the name and the axis of their time.
 
     A record starts when all its signals have, and x is moved along with it. A shorter record holds
-    its last values.
+    its last values. The `held` signals keep each value until their next.
     """
     read = {index: list(signals.groups(data, index, axis)) for index in chosen}
     starts, ends = np.full(len(data), -np.inf), np.full(len(data), np.inf)
@@ -62,7 +65,7 @@ def retimed(data: Dataset, axis: int, chosen: Chosen, clock: Clock) -> Dataset:
         values = np.zeros((len(data), count, before * after))
         for samples, times, given in read[index]:
             own = Clock(starts[samples[0]], clock.spacing)
-            values[samples], lost = resampled(times, given, own, count)
+            values[samples], lost = resampled(times, given, own, count, index in held)
             unresolved[samples] |= lost
         pieces.append(
             torch.from_numpy(values).unflatten(2, (before, after)).transpose(1, 2).flatten(1)
@@ -99,7 +102,7 @@ def _check_cover(
 
 
 def timed_like(
-    data: Dataset, schema: Schema, axis: int, wanted: Chosen, clock: Clock
+    data: Dataset, schema: Schema, axis: int, wanted: Chosen, clock: Clock, held: Collection[int]
 ) -> tuple[Dataset, int | None]:
     """`data` with the `wanted` signals of a schema on its clock, and their number of samples."""
     if data.u is None or not wanted:
@@ -125,7 +128,8 @@ def timed_like(
         spans = np.full((2, len(data)), clock.times(count := counts.pop())[[0, -1], None])
         _check_cover(data, axis, spans[0], spans[1], clock)
         return data, count
-    data = retimed(data, axis, chosen, clock)
+    places = [place for place, index in zip(chosen, wanted, strict=True) if index in held]
+    data = retimed(data, axis, chosen, clock, places)
     place, (_, along) = next(iter(chosen.items()))
     return data, data.schema.u[place].shape[along]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from mno_ext.schema import Quantity, Schema, find_name, is_time
 Chosen = Mapping[int, tuple[str, int]]
 # The numbers of some samples, their rising times (n,), and their values (B, n, F) at those.
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+# A signal is held if jumps from or to a repeated value make up this share of its squared changes.
+HELD_SHARE, LOOKED_GROUPS = 0.6, 16
 
 
 def find_time(schema: Schema, time: str | int) -> int:
@@ -38,8 +42,9 @@ def time_sensor(quantity: Quantity, schema: Schema, axis: int) -> tuple[str, int
     name = find_name(schema.columns("x")[axis], varying)
     if name is None and schema.size("x") == len(varying) == 1 and not schema.is_named("x"):
         name = next(iter(varying))
-    if name is None and (not schema.is_named("x") or is_time(schema.columns("x")[axis])):
-        name = next(filter(is_time, varying), None)
+    if name is None:
+        others = [each for k, each in enumerate(schema.columns("x")) if k != axis]
+        name = next((k for k in varying if is_time(k) and not find_name(k, others)), None)
     if name is None or max(varying[name].shape) < varying[name].size:
         return None
     return name, int(np.argmax(varying[name].shape))
@@ -109,6 +114,16 @@ def groups(data: Dataset, index: int, axis: int) -> Iterator[Group]:
                 yield ordered(np.array([sample]), own.at[name], own.values.T[None])
         else:
             yield ordered(samples.numpy(), quantity.sensors[name].ravel(), rows)
+
+
+def is_held(data: Dataset, index: int, axis: int) -> bool:
+    """Whether the signal keeps each value until the next, as steps and switches do."""
+    sums = np.zeros((2, 1))
+    for _, _, values in islice(groups(data, index, axis), LOOKED_GROUPS):
+        squares = np.square(np.diff(values, axis=1))
+        inner, is_jump = squares[:, 1:-1], (squares[:, :-2] == 0) | (squares[:, 2:] == 0)
+        sums = sums + np.stack([(inner * is_jump).sum((0, 1)), inner.sum((0, 1))])
+    return bool(sums.any() and (sums[0] >= HELD_SHARE * sums[1]).all())
 
 
 def time_spans(data: Dataset, axis: int) -> np.ndarray:

@@ -22,6 +22,7 @@ from ..spectral.grid import _is_plain
 from ..surrogate import Surrogate
 from . import readout
 from .dense import Dense
+from .rates import check_rate
 from .readout import Moments, Places
 from .stepper import Stepper, differences, pushed
 from .tables import Code, Sizes, Start, Timing, Trained
@@ -142,7 +143,7 @@ class Rollout(Surrogate):
     def retimed(self, data: Dataset) -> tuple[Dataset, Schema]:
         """`data` on the model's clock, and the schema to which it can then be aligned."""
         data, count = timed_like(
-            data, self.schema, self.timing.axis, self._signal_axes(), self.clock
+            data, self.schema, self.timing.axis, self._signal_axes(), self.clock, self.timing.held
         )
         return data, self.schema_for(count)
 
@@ -261,6 +262,22 @@ class Rollout(Surrogate):
     def steps_at(self, x: Tensor) -> Tensor:
         """The times of physical points, in steps from the origin."""
         return (x[..., self.timing.axis].double() - self.timing.origin) / self.timing.interval
+
+    def forward(
+        self,
+        alpha: Tensor | None,
+        u: Tensor | None,
+        x: Tensor,
+        target: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        standardized: bool = False,
+    ) -> Tensor:
+        y = super().forward(alpha, u, x, target, mask, standardized=standardized)
+        is_traced = torch.compiler.is_compiling()
+        if self.lags and u is not None and mask is None and not (standardized or is_traced):
+            check_rate(self.clock, self.record_length(u.shape[-1]), x, self.timing.axis)
+        return y
 
     def compute(self, alpha: Tensor | None, u: Tensor | None, x: Tensor) -> Tensor:
         inputs = self.inputs(alpha, u)

@@ -82,6 +82,7 @@ class Timing(Tables):
     lead: int  # 1 if state 0 is no output, but only what the first step starts from
     samples: int  # of the signals in one step
     delay: int  # how many of those lie between the origin and the record's start
+    held: list[int]  # the signals, as quantities of u, that keep each value until their next
     forecast: Tensor  # (signals, 3, samples): a step's from the differences before it
 
 

@@ -8,9 +8,9 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..support.features import scrambled
-from ..support.findings import RANGE, SHAPE, SIGNAL, STATES, Finding, first_of
-from .model import Inputs, Rollout, padded
-from .readout import AT_STATE
+from ..support.findings import BETWEEN, RANGE, SHAPE, SIGNAL, STATES, Finding, first_of
+from .model import Block, Inputs, Rollout, padded
+from .readout import AT_STATE, SINGLE
 
 if TYPE_CHECKING:
     from ...data import Samples
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 # What stands for a part of several columns.
 MEASURES = ("least value", "greatest value", "size", "roughness")
 LEADING = 8  # of a state's columns, in which it must be near a trained one
+# Interpolation between states errs by this share of their difference of this order: without
+# signals, and with them. It may err by so many standard deviations.
+INTERPOLATION, MOST_INTERPOLATED = {False: (0.005, 6), True: (0.027, 5)}, 0.05
 KINDS = {"fixed": ("u", RANGE), "signal": ("u", SIGNAL), "state": ("y", STATES)}
 
 
@@ -60,6 +63,32 @@ def _given(model: Rollout, chunk: "Samples") -> tuple[Tensor | None, Tensor | No
     return alpha, u, (steps if chunk.mask is None else steps.where(chunk.mask, 0)).nan_to_num()
 
 
+class _Between:
+    """Estimates the error of outputs between steps, from how rough the states are in time."""
+
+    def __init__(self, model: Rollout, inputs: Inputs, steps: Tensor) -> None:
+        self.model, self.states = model, inputs.first[:, None][:, model.timing.lead :]
+        self.asked = ((steps - steps.round()).abs() > AT_STATE + SINGLE * steps).any(1)
+        self.sums = torch.zeros(2, len(inputs.first))
+
+    def watch(self, block: Block, needed: Tensor) -> None:
+        share, order = INTERPOLATION[bool(self.model.lags)]
+        self.states = torch.cat([self.states[:, -order:], block.after], 1)
+        if self.asked.any() and self.states.shape[1] > order:
+            squares = (share * self.states.diff(order, dim=1)).square().sum(2).cpu()
+            counted = block.ages[-squares.shape[1] :].cpu() <= needed[:, None]
+            self.sums += torch.stack(
+                [(squares * counted).sum(1), counted.expand_as(squares).sum(1)]
+            )
+
+    def finding(self) -> Finding:
+        state, interval = self.model.state, self.model.timing.interval
+        columns = state.size if state.basis is None else 1  # the first pattern has a variance of 1
+        errors = (self.sums[0] / self.sums[1].clamp(min=1) / columns).sqrt()
+        text = f"outputs that change too abruptly in steps of {interval:g}"
+        return Finding(("x",), BETWEEN, self.asked & (errors > MOST_INTERPOLATED), lambda _: text)
+
+
 @torch.no_grad()
 def judge_rollout(model: Rollout, chunk: "Samples") -> list[Finding]:
     """This runs the model, as far as each sample's last point."""
@@ -75,7 +104,9 @@ def judge_rollout(model: Rollout, chunk: "Samples") -> list[Finding]:
     tree, never = None if known is None else KDTree(known.numpy()), int(needed.max())
     # The first step at which each measure of each sample is new.
     firsts = torch.full((len(inputs.first), len(titles)), never)
+    between = _Between(model, inputs, steps)
     for block in model.blocks(inputs, never):
+        between.watch(block, needed)
         values, ages = summaries(block.rows, trained.spans), block.ages.cpu()
         is_far = torch.zeros_like(values[..., 0], dtype=torch.bool)
         if tree is not None and (states := leading_state(model, block.rows)) is not None:
@@ -104,7 +135,7 @@ def judge_rollout(model: Rollout, chunk: "Samples") -> list[Finding]:
     left = remainders(model, *model.split(alpha, u)).cpu()
     text = "an input of which the trained patterns leave {:.2g} standard deviations"
     shape = Finding(("u",), SHAPE, left > trained.remainder, lambda row: text.format(left[row]))
-    return first_of([shape, *map(finding, KINDS)])
+    return first_of([shape, *map(finding, KINDS), between.finding()])
 
 
 @torch.no_grad()

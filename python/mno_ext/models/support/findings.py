@@ -16,6 +16,7 @@ OTHER_MESH = "is a mesh of another shape than all training runs had"
 STATES = "leaves the states that were trained on"
 SIGNAL = "is a signal unlike those that were trained on"
 UNRESOLVED = "has detail that is lost at the model's sampling rate"
+BETWEEN = "has times between the model's steps, which are too long for that"
 PAIRING = "are paired in a new way"
 
 

@@ -13,7 +13,7 @@ from mno_ext.models.rollout.tables import Code, Start
 from mno_ext.models.rollout.watching import LEADING
 from mno_ext.schema import Schema
 from mno_ext.training.inputs import pieces
-from mno_ext.training.rollout import codes, pace
+from mno_ext.training.rollout import checks, codes, pace
 from mno_ext.training.rollout.codes import Part
 from mno_ext.training.rollout.held import Held, encoded
 from mno_ext.training.rollout.space import find_space
@@ -69,6 +69,7 @@ class Blueprint:
         )
         self.lead = int(held.missing or not is_exact)
 
+        self.notes = checks.checked_start(held, Start(**start), space.order)
         kept, left = start["kept"], []
         for (part, is_past), span in zip(parts, spans, strict=True):
             if size := int(((kept >= span.start) & (kept < span.stop)).sum()):
@@ -139,6 +140,7 @@ class Blueprint:
             "lead": self.lead,
             "samples": samples,
             "delay": (first - held.missing) * reading.samples,
+            "held": reading.held,
             "forecast": pace.fit_forecast(
                 coded.signals, pace.recorded(coded, first, reading.samples), samples
             ),

@@ -2,11 +2,9 @@
 
 import copy
 import sys
-import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mno_ext.data import Split
 from mno_ext.models import Rollout, Surrogate
@@ -18,21 +16,19 @@ from mno_ext.training.auto.job import Job, from_bytes, to_bytes
 from mno_ext.training.checkpoint import describe_data
 from mno_ext.training.history import History, Record
 from mno_ext.training.output_choice import wanted_kinds
-from mno_ext.training.rollout import bands, kernel, knowledge, steps
+from mno_ext.training.rollout import bands, checks, kernel, knowledge, steps
 from mno_ext.training.rollout.blueprint import Blueprint
 from mno_ext.training.rollout.course import Course
 from mno_ext.training.rollout.held import Held, coded_for, hold, split_records
 from mno_ext.training.rollout.history import choose_history
 from mno_ext.training.rollout.records import read_like, read_time
 from mno_ext.training.rollout.windows import Windows
-from mno_ext.training.skill import MARGIN, FitWarning
 
 # The values of the outputs that are held: for each second of the budget, at least and at most.
 HELD_PER_SECOND, HELD_VALUES = 1 << 19, (1 << 24, 1 << 28)
 HISTORIES = {False: (1, 2, 4, 8, 16), True: (1, 2, 4)}  # by whether the state is on a grid
 # The share of a budget that is left for the end, and the most seconds: without bands, and with.
 RESERVE = (0.04, 3.0), (0.1, 10.0)
-UNEXPLAINED_START = 0.3  # of the outputs' variation
 
 
 def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
@@ -109,7 +105,7 @@ def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
     if options.coverage is not None:
         bands.calibrate(model, data, split, set_aside, options.coverage)
     errors = course.validation.by_step()
-    is_useful = _check_skill(course, errors)
+    is_useful = checks.check_skill(course, held, errors)
     shown = sorted({0, *(10**k - 1 for k in range(1, 3) if 10**k < len(errors)), len(errors) - 1})
     listed = ", ".join(f"{100 * errors[k]:.3g}% after {k + 1}" for k in shown)
     job.say(
@@ -172,6 +168,8 @@ def _new_course(job: Job, name: str, held: Held, cores: int) -> Course:
     blueprint = job.processes.lead(
         lambda: Blueprint(held, "own" if maker else name, logarithmic, periodic)
     )
+    for note in blueprint.notes:
+        job.say(note)
 
     def start(history: int) -> Course:
         model, coded = blueprint.outline(history, clip), blueprint.coded
@@ -199,23 +197,3 @@ def _train(job: Job, course: Course, split: Split, reserve: float) -> list[Recor
     trainer.run(course.rate, reserve, job.checkpoints, speaks)
     job.processes.align(trainer.optimiser.parameters)
     return trainer.records
-
-
-def _check_skill(course: Course, errors: Tensor) -> bool:
-    if course.model.timing.lead and course.validation.from_start and errors[0] > UNEXPLAINED_START:
-        warnings.warn(
-            "the first frames differ between records, and the inputs leave "
-            f"{100 * errors[0]:.0f}% of the "
-            "outputs' variation there unexplained; a start that varies must be a part of u",
-            FitWarning,
-            stacklevel=5,
-        )
-    if is_useful := bool(errors.min() < MARGIN):
-        return is_useful
-    warnings.warn(
-        "the rollouts are no better than the mean of the training outputs; train for longer, and "
-        "check that the inputs explain y",
-        FitWarning,
-        stacklevel=5,
-    )
-    return is_useful

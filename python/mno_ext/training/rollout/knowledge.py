@@ -11,7 +11,7 @@ from mno_ext.data import Dataset, Split
 from mno_ext.data.records.signals import time_spans
 from mno_ext.data.records.views import between
 from mno_ext.data.subsets import random_part
-from mno_ext.models import Affine, Scaling, measure_tasks
+from mno_ext.models import Affine, OutputScale, Scaling, measure_tasks
 from mno_ext.models.rollout import Dense, Rollout
 from mno_ext.models.rollout.watching import leading_state, remainders, summaries
 from mno_ext.training import knowledge, seen
@@ -39,9 +39,9 @@ def describe(model: Rollout, data: Dataset, split: Split, forgets: bool) -> None
     if model.scaling is None:
         fitted = fit_scaling(data, some, warps_u=False)
         u = fitted.u and Affine(0, 1, fitted.u.low.min(), fitted.u.high.max())
-        check_scaling(
-            model, fitted := Scaling(alpha=fitted.alpha, u=u, x=fitted.x, y=fitted.y), data, some
-        )
+        fitted = Scaling(alpha=fitted.alpha, u=u, x=fitted.x, y=fitted.y)
+        check_scaling(model, fitted, data, some)
+        fitted.y = _on_scale_of_state(model, fitted.y)
         model.scaling, model.schema = (
             fitted.to(model._like().device),
             replace(data.schema, samples={}),
@@ -60,6 +60,18 @@ def describe(model: Rollout, data: Dataset, split: Split, forgets: bool) -> None
         support if model.support is None or forgets else model.support.joined(support, model.schema)
     )
     seen.remember(model, [(data, samples)], new_tasks=split.held_out != "inputs")
+
+
+def _on_scale_of_state(model: Rollout, linear: Affine) -> Affine:
+    """So that the band of a logarithmic channel is a factor."""
+    if (state := model.state).knee is None:
+        return linear
+    shift, scale, knee = (
+        each.cpu().view(-1, model.channels or 1).mean(0)
+        for each in (state.shift, state.scale, state.knee)
+    )
+    sign = ((linear.low >= 0).double() - (linear.high <= 0).double()) * (knee > 0)
+    return OutputScale(shift, scale, linear.low, linear.high, knee, sign)
 
 
 @torch.no_grad()

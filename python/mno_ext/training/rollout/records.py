@@ -17,13 +17,14 @@ from mno_ext.data.records.clock import Clock, Stencil, clock_of
 from mno_ext.data.records.retiming import retimed, with_inputs
 from mno_ext.models import Rollout
 from mno_ext.models.datasets import align
-from mno_ext.schema import Quantity
-from mno_ext.training.inputs import MAX_SCALARS
+from mno_ext.schema import Quantity, Schema, find_name
+from mno_ext.training.inputs import MAX_SCALARS, pieces
 
 # Frames are interpolated across gaps of up to this many steps, and are missing in wider ones.
 BRIDGED_GAP = 1.6
 # The frames may be this many times as large as the outputs that fill them.
 MOST_EMPTY = 8
+FEWEST_SAMPLES, LOOKED_RECORDS = 4, 256  # of an input that may be a signal
 
 
 class Reading(NamedTuple):
@@ -34,7 +35,9 @@ class Reading(NamedTuple):
     clock: Clock  # of the frames
     samples: int  # of the signals, for each frame
     layout: list[tuple[int, int]]  # as `Rollout` takes it
+    held: list[int]  # as `Timing` takes it
     notes: list[str]
+    doubts: dict[int, str]  # why a quantity of u may be a signal, unless it is the start
 
 
 def read_time(data: Dataset, time: str | int) -> Reading:
@@ -72,20 +75,58 @@ def read_time(data: Dataset, time: str | int) -> Reading:
         signals.widths(q, chosen[k][1]) if k in chosen else (q.size, 0)
         for k, q in enumerate(quantities)
     ]
+    doubts = {
+        k: text
+        for k in range(len(quantities))
+        if k not in chosen and (text := _doubt(data, k, axis, times, places))
+    }
     if not chosen:
         first = signals.time_spans(data, axis)[data.counted_samples().numpy(), 0].min()
-        return Reading(data, axis, clock._replace(start=float(first)), 1, layout, notes)
+        return Reading(data, axis, clock._replace(start=float(first)), 1, layout, [], notes, doubts)
     own = [next(signals.groups(data, index, axis))[1] for index in chosen]
     finest = min((clock_of(each).spacing for each in own if len(each) > 1), default=clock.spacing)
     samples, start = math.ceil(0.99 * clock.spacing / finest), max(float(each[0]) for each in own)
-    data = retimed(data, axis, chosen, Clock(start, clock.spacing / samples))
-    titles = [
-        quantities[k].name or ("u" if len(quantities) == 1 else f"part {k} of u") for k in chosen
-    ]
+    held = [index for index in chosen if signals.is_held(data, index, axis)]
+    data = retimed(data, axis, chosen, Clock(start, clock.spacing / samples), held)
+    titles = [title_of(data, k) + " (held between samples)" * (k in held) for k in chosen]
     notes.append(
         f"Read {', '.join(titles)} as {'signals' if titles[1:] else 'a signal'} along {name}."
     )
-    return Reading(data, axis, clock._replace(start=start), samples, layout, notes)
+    return Reading(data, axis, clock._replace(start=start), samples, layout, held, notes, doubts)
+
+
+def title_of(data: Dataset, index: int) -> str:
+    """Of a quantity of u."""
+    quantities = data.schema.u
+    return quantities[index].name or ("u" if len(quantities) == 1 else f"part {index} of u")
+
+
+def _doubt(data: Dataset, index: int, axis: int, times: np.ndarray, places: int) -> str | None:
+    """Why an input that was not read as a signal may be one."""
+    (quantity, span), names = list(data.schema.spans("u"))[index], data.schema.columns("x")
+    title, name = title_of(data, index), names[axis]
+    remedy = (
+        f"If it changes in time, give it its times, as in Quantity(name, sensors={{{name!r}: "
+        "times}) or with --x of `mno convert`. If it does not, give it sensors in space, or make "
+        "it a part of alpha"
+    )
+    for own, at in quantity.sensors.items():
+        ends = np.array([at.min(), at.max()]) - times[[0, -1]]
+        is_long = quantity.size > MAX_SCALARS and abs(ends).max() <= 0.1 * np.ptp(times)
+        if is_long and places == 1 and not find_name(own, names):
+            return f"{title} lies along {own}, which has the range of {name}. {remedy}"
+    if quantity.sensors or quantity.moving or quantity.is_field is False:
+        return None
+    text = (
+        f"{title} has {quantity.size} values without sensors, and there are {len(times)} of {name}"
+    )
+    if quantity.size >= FEWEST_SAMPLES and len(times) - quantity.size in (0, 1):
+        return f"{text}. {remedy}"
+    if (places > 1 and quantity.size % places == 0) or len(quantity.grid) > 1:
+        return None
+    rows = data.take(data.counted_samples()[:LOOKED_RECORDS]).columns("u")[:, span]
+    is_function = any(each.is_field for each in pieces(Schema(u=quantity), "u", rows))
+    return f"{text}. {remedy}" if is_function and quantity.size > MAX_SCALARS else None
 
 
 def read_like(model: Rollout, data: Dataset, stride: int, time: str | int | None) -> Reading:
@@ -95,7 +136,8 @@ def read_like(model: Rollout, data: Dataset, stride: int, time: str | int | None
         raise ValueError(f"this model steps along {model.time}, and not along {time}")
     clock = Clock(timing.origin + timing.lead * timing.interval, timing.interval / stride)
     layout = [(before, after) for before, after in model.layout]
-    return Reading(align(model, data), timing.axis, clock, timing.samples // stride, layout, [])
+    samples = timing.samples // stride
+    return Reading(align(model, data), timing.axis, clock, samples, layout, timing.held, [], {})
 
 
 def _time_axis(
@@ -149,6 +191,13 @@ def _unflattened(data: Dataset, index: int, times: int) -> tuple[Quantity, int]:
             f"not clear; give u_shape as ({width}, {times}) or ({times}, {width})"
         )
     is_first = rough[1] < rough[0]
+    seams = (ways[0][:, 1:, 0] - ways[0][:, :-1, -1]).square().mean(0)
+    if not is_first and (seams <= (rows.diff().square().mean() * 2 * rows.var()).sqrt()).all():
+        raise ValueError(
+            f"{quantity.name or 'u'} has {quantity.size} values that run on like one signal, and "
+            f"there are {times} times; give it its own times as sensors, or if it is several "
+            f"signals, give u_shape as ({width}, {times})"
+        )
     return replace(
         quantity, shape=(times, width) if is_first else (width, times), axes=()
     ), 0 if is_first else 1
