@@ -7,8 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mno_ext.models import Surrogate
-from mno_ext.schema import ROLES
+from mno_ext.models import Rollout, Surrogate
+from mno_ext.schema import ROLES, Schema
+
+
+class Growing(NamedTuple):
+    """The axis of a port that has `rate * samples + fixed` entries for a record of any length."""
+
+    axis: int  # of one row
+    rate: int
+    fixed: int
+
+    def __str__(self) -> str:
+        return f"{self.rate}*" * (self.rate > 1) + "samples" + f" + {self.fixed}" * bool(self.fixed)
 
 
 class Port(NamedTuple):
@@ -18,14 +29,36 @@ class Port(NamedTuple):
     role: str
     columns: slice
     shape: tuple[int, ...]  # of one row
+    growing: Growing | None = None
+
+    @property
+    def axes(self) -> tuple[int | str, ...]:
+        """The shape, with a formula for the axis that grows."""
+        at = self.growing and self.growing.axis
+        return tuple(str(self.growing) if k == at else n for k, n in enumerate(self.shape))
 
     def cut(self, array: Tensor) -> Tensor:
         return array[..., self.columns].reshape(*array.shape[:-1], *self.shape)
 
 
-def find_ports(model: Surrogate, by_name: bool) -> list[Port]:
-    """One for each array, or `by_name` for each named quantity and each channel."""
-    schema, ports = model.schema, []
+def find_ports(model: Surrogate, by_name: bool, u: Tensor | None = None) -> list[Port]:
+    """One for each array, or `by_name` for each named quantity and each channel.
+
+    A rollout's columns are those of records as long as `u`, which has two samples or more.
+    """
+    if not (isinstance(model, Rollout) and model.lags):
+        return _ports(model, model.schema, by_name)
+    count = 2 if u is None else model.record_length(u.shape[1])
+    ports, longer = (_ports(model, model.schema_for(n), by_name) for n in (count, count + 1))
+    for index, (port, twin) in enumerate(zip(ports, longer, strict=True)):
+        for axis, (size, more) in enumerate(zip(port.shape, twin.shape, strict=True)):
+            if rate := more - size:
+                ports[index] = port._replace(growing=Growing(axis, rate, size - rate * count))
+    return ports
+
+
+def _ports(model: Surrogate, schema: Schema, by_name: bool) -> list[Port]:
+    ports = []
     for role in ROLES:
         size = schema.size(role)
         if not (by_name and schema.is_named(role)):
@@ -60,6 +93,14 @@ class Standalone(nn.Module):
             pieces.setdefault(port.role, []).append(columns)
         given = {role: torch.cat(p, -1) if len(p) > 1 else p[0] for role, p in pieces.items()}
         y = self.model(given.get("alpha"), given.get("u"), given["x"]).to(inputs[0].dtype)
+        # ONNX does not check that signals are equally long, and the tracer takes them to be.
+        lengths = [
+            torch.ones_like(values[0], dtype=torch.long).sum(port.growing.axis).max()
+            for port, values in zip(self.inputs, inputs, strict=True)
+            if port.growing
+        ]
+        for length in lengths[1:]:
+            y = y.where(length == lengths[0], torch.nan)
         return tuple(port.cut(torch.atleast_3d(y)) for port in self.outputs) if self.by_name else y
 
 

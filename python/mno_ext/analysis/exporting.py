@@ -16,16 +16,19 @@ import torch
 from torch import Tensor
 
 from mno_ext._files import atomic_write
-from mno_ext.analysis.export_module import Keyed, Standalone
+from mno_ext.analysis.export_module import Keyed, Standalone, find_ports
 from mno_ext.models import Affine, OutputScale, Radial, Surrogate
-from mno_ext.models.examples import example_inputs
+from mno_ext.models.examples import example_records
 from mno_ext.ops import backend
 from mno_ext.schema import ROLES
 
 SUFFIXES = (".onnx", ".pt2")
 ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-# Batch and point counts: those that are traced, and the others at which the file is checked.
-TRACED, CHECKED = (5, 7), ((1, 1), (3, 40))
+# The one in which torch writes its translations. It does not convert those in a loop to another.
+OPSET = 18
+# Batch and point counts, and a rollout's steps: those that are traced, and the others at which the
+# file is checked. In many more steps, a chaotic system would magnify rounding past the tolerance.
+TRACED, CHECKED = (5, 7, 8), ((1, 1, 2), (3, 40, 16))
 # The largest difference from the model, relative to the size of a channel.
 TOLERANCE = 1e-3
 # float32 is refused the interface where its rounding passes this share of a column's scale.
@@ -83,20 +86,24 @@ def export(
     module = Standalone(copy.deepcopy(model).float() if as_onnx else model, by_name).eval()
     leading = {"x": ("batch", "points")[not per_sample_points :], "y": ("batch", "points")}
     shapes: Shapes = {
-        port.name: (*leading.get(port.role, ["batch"]), *port.shape)
+        port.name: (*leading.get(port.role, ["batch"]), *port.axes)
         for port in module.inputs + module.outputs
     }
     schema = json.dumps(replace(model.schema, reading=None, samples={}).to_dict())
 
-    def case(batch: int, points: int) -> tuple[dict[str, Tensor], list[Tensor]]:
-        found = example_inputs(model, batch, [batch, points][not per_sample_points :])
+    def case(batch: int, points: int, steps: int) -> tuple[dict[str, Tensor], list[Tensor]]:
+        found = example_records(model, batch, [batch, points][not per_sample_points :], steps)
         arrays = {role: values.to(dtype) for role, values in found.items()}
-        return arrays, [port.cut(arrays[port.role]).clone() for port in module.inputs]
+        ports = find_ports(model, by_name, arrays.get("u"))[: len(module.inputs)]
+        return arrays, [port.cut(arrays[port.role]).clone() for port in ports]
+
+    # A .pt2 keeps the inputs that it was traced with, and those may be training data.
+    blank = [torch.zeros(each.shape, dtype=dtype) for each in case(*TRACED)[1]]
 
     with atomic_write(path, overwrite) as temporary, _quiet():
         write = _write_onnx if as_onnx else _write_pt2
         try:
-            program = write(module, case(*TRACED)[1], shapes, schema, temporary)
+            program = write(module, blank, shapes, schema, temporary)
         except OSError:
             raise
         except Exception as cause:  # torch and onnxruntime have many kinds, with no common base
@@ -152,6 +159,10 @@ def _trace(
     module: Standalone, inputs: list[Tensor], shapes: Shapes, keyed: bool = False
 ) -> torch.export.ExportedProgram:
     dims: dict[Any, Any] = {name: torch.export.Dim(name) for name in ("batch", "points")}
+    samples = torch.export.Dim("samples", min=1)
+    for axis in filter(None, (port.growing for port in module.inputs)):
+        scaled = axis.rate * samples if axis.rate > 1 else samples
+        dims[str(axis)] = scaled + axis.fixed if axis.fixed else scaled
     names = [port.name for port in module.inputs]
     dynamic = tuple({i: dims[n] for i, n in enumerate(shapes[k]) if n in dims} for k in names)
     if not keyed:
@@ -170,8 +181,9 @@ def _write_pt2(
                 "a control character; export it to ONNX, or not by name"
             )
     traced = _trace(module, inputs, shapes, keyed=module.by_name)
-    for node in traced.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it would publish this machine's paths
+    for part in traced.graph_module.modules():  # the program, and the bodies of its loops
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it would publish this machine's paths
     with path.open("w+b") as file:
         torch.export.save(traced, file, extra_files={SCHEMA_KEY: schema})
         file.seek(0)
@@ -186,17 +198,24 @@ def _write_onnx(
 ) -> Program:
     import onnxruntime
 
-    converted = torch.onnx.export(_trace(module, inputs, shapes), verbose=False)
+    converted = torch.onnx.export(
+        _trace(module, inputs, shapes), opset_version=OPSET, verbose=False
+    )
     assert converted is not None
     graph: Any = converted.model.graph
-    inner = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
+    nodes = list(graph.all_nodes())  # with those in loops
+    inner = [*graph.initializers.values(), *(v for node in nodes for v in node.outputs)]
     for value in inner:
         while value.name in shapes:  # a user's name, such as "add", comes first
             value.name = f"{value.name}/inner"
     for value, (name, shape) in zip([*graph.inputs, *graph.outputs], shapes.items(), strict=True):
         value.name, value.shape = name, type(value.shape)(shape)
-    for node in graph:
+    for node in nodes:
         node.metadata_props.clear()  # as above, paths
+    for body in graph.subgraphs():  # onnxruntime would warn of these at each load
+        for name, value in list(body.initializers.items()):
+            if not (value.uses() or value.is_graph_output()):
+                del body.initializers[name]
     converted.model.metadata_props[SCHEMA_KEY] = schema
     converted.save(path, external_data=False)
     session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])

@@ -27,6 +27,7 @@ from mno_ext.cli.options import (
 from mno_ext.cli.outputs import prepare_outputs
 from mno_ext.cli.reading import add_grid, add_reading, read_options
 from mno_ext.data.files import save_arrays
+from mno_ext.models import Rollout
 from mno_ext.schema import ROLES, Schema
 
 _SHOWN = 12  # values of one quantity in a table
@@ -143,6 +144,12 @@ def export(arguments: Namespace) -> None:
     print(f"Wrote {arguments.out}: {', '.join(shown[:inputs])} -> {', '.join(shown[inputs:])}")
     for role in filter(model.schema.is_named, ROLES):
         print(f"Columns of {role}: {', '.join(_columns(model.schema, role))}")
+    if isinstance(model, Rollout) and model.lags:
+        start, spacing = model.clock
+        print(
+            f"Signals may have any number of samples, from {model.time} = {start:.10g}, "
+            f"{spacing:.10g} apart."
+        )
     print(f"It takes {str(written.dtype).removeprefix('torch.')}, in physical units.")
     print(f"A test run matched the model to {written.error:.1e}.")
 

@@ -1,10 +1,8 @@
 """A step, repeated from a record's start; docs/time.md describes it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,15 +15,14 @@ from ...data.records.retiming import timed_like
 from ...schema import Schema
 from .. import calls, hyperparameters
 from ..precision import check_precision
-from ..spectral import SpectralMNO
 from ..spectral.grid import _is_plain
 from ..surrogate import Surrogate
 from . import readout
-from .dense import Dense
 from .rates import check_rate
 from .readout import Moments, Places
-from .stepper import Stepper, differences, pushed
+from .stepper import Stepper, differences, frame_numbers, pushed, step_function
 from .tables import Code, Sizes, Start, Timing, Trained
+from .traced import Traced
 
 MAX_STEPS = 10_000_000
 # A rollout holds about this many values of its states and of its steps' columns at a time.
@@ -111,10 +108,15 @@ class Rollout(Surrogate):
         """The name of the coordinate along which it steps."""
         return self.schema.columns("x")[self.timing.axis]
 
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The columns of u that hold for a whole record, and those for each sample of it."""
+        fixed = sum(before for before, after in self.layout if not after)
+        return fixed, sum(before * after for before, after in self.layout)
+
     def record_length(self, columns: int) -> int:
         """How many samples of the signals a u with so many columns holds."""
-        rate = sum(before * after for before, after in self.layout)
-        fixed = sum(before for before, after in self.layout if not after)
+        fixed, rate = self.widths
         count = (columns - fixed) // rate if rate else 0
         if rate and not torch.compiler.is_compiling() and (count < 1 or (columns - fixed) % rate):
             raise ValueError(
@@ -148,9 +150,11 @@ class Rollout(Surrogate):
         return data, self.schema_for(count)
 
     def with_training_length(self, u: Tensor) -> Tensor:
-        """Records (..., q) cut to the length of `u_dim`, or held at their last values until it."""
-        columns = torch.arange(u.shape[-1])[None]
-        count, wanted = (self.record_length(each) for each in (u.shape[-1], self.u_dim or 0))
+        return self.with_length(u, self.record_length(self.u_dim or 0))
+
+    def with_length(self, u: Tensor, wanted: int) -> Tensor:
+        """Records (..., q) cut to so many samples, or held at their last values until then."""
+        columns, count = torch.arange(u.shape[-1])[None], self.record_length(u.shape[-1])
         sizes = [before * (after * count if after else 1) for before, after in self.layout]
         times = torch.arange(wanted).clamp(max=count - 1)
         parts = zip(columns.split(sizes, 1), self.layout, strict=True)
@@ -165,17 +169,23 @@ class Rollout(Surrogate):
             alpha, u, self.layout, 0 if u is None else self.record_length(u.shape[1])
         )
 
-    def inputs(self, alpha: Tensor | None, u: Tensor | None) -> Inputs:
+    def inputs(
+        self, alpha: Tensor | None, u: Tensor | None, dtype: torch.dtype | None = None
+    ) -> Inputs:
         fixed, signals = self.split(alpha, u)
         codes = (
             self.fixed.encode(fixed[:, self.start.kept]),
             self.signals.encode(signals),
             self.state.encode(self.start(padded(fixed))),
         )
-        return Inputs(*(each.to(self._like().dtype) for each in codes))
+        return Inputs(*(each.to(dtype or self._like().dtype) for each in codes))
+
+    def step_points(self) -> Tensor:
+        is_lumped = self.step.channels == self.state.size
+        return step_points(self.places, is_lumped).to(self._like().dtype)
 
     def stepper(self) -> Stepper:
-        like, sizes, timing, step = self._like(), self.sizes, self.timing, self.step
+        like, sizes, timing = self._like(), self.sizes, self.timing
         lags, states, flags = (
             torch.arange(n, device=like.device) for n in (self.lags, self.history, self.young)
         )
@@ -195,22 +205,9 @@ class Rollout(Surrogate):
         ]
         until = [torch.where(sizes.fading, self.young, 2 * MAX_STEPS), flags + 1]
         until += [torch.full_like(each, 2 * MAX_STEPS) for each in since[2:]]
-        points = step_points(self.places, step.channels == self.state.size).to(like.dtype)
-        first = step.alpha_dim or 0
-
-        at_nodes: Callable[[], Any] = nullcontext
-        is_traced = torch.compiler.is_compiling()
-        if type(step) is SpectralMNO and step.scaling is None and not is_traced:
-            numbers = step.grid.whole_frames(points[None], None)  # once, since it waits for a GPU
-            at_nodes = at_nodes if numbers is None else partial(step.grid.given, numbers)
-
-        def call(rows: Tensor) -> Tensor:
-            with at_nodes():
-                change = step(rows[:, :first] if first else None, rows[:, first:], points)
-            return change.flatten(1).to(rows.dtype)
-
+        points = self.step_points()
         return Stepper(
-            step.of_rows if type(step) is Dense else call,
+            step_function(self.step, points, frame_numbers(self.step, points)),
             self.lags,
             self.young,
             torch.cat([each.to(like.dtype) for each in scales]),
@@ -241,20 +238,25 @@ class Rollout(Surrogate):
             both = torch.stack(states, 1)
             yield Block(ages, torch.stack(rows, 1), both[:, :-1], both[:, 1:])
 
-    def guesses(self, stepper: Stepper, inputs: Inputs, block: Block) -> Tensor:
-        """The states after these steps, had the signals gone on as their past suggests."""
-        timing, windows = self.timing, self.windows(stepper, inputs.signals, block.ages)
+    def expected_windows(self, stepper: Stepper, signals: Tensor, ages: Tensor) -> Tensor:
+        """The `windows`, had the signals gone on in each step as their past suggests."""
+        timing, windows = self.timing, self.windows(stepper, signals, ages)
         past = windows[:, :, timing.samples :]
-        exists = (block.ages * timing.samples - timing.delay)[:, None] >= torch.arange(
+        exists = (ages * timing.samples - timing.delay)[:, None] >= torch.arange(
             3, device=past.device
         )
         table = torch.stack(
-            differences(self.windows(stepper._replace(lags=3), inputs.signals, block.ages - 1)), 2
+            differences(self.windows(stepper._replace(lags=3), signals, ages - 1)), 2
         )
         ahead = torch.einsum(
             "bkjf,fjs->bksf", table * exists[..., None], timing.forecast.to(past.dtype)
         )
-        known = stepper.known(inputs.fixed, torch.cat([ahead.flip(2), past], 2))
+        return torch.cat([ahead.flip(2), past], 2)
+
+    def guesses(self, stepper: Stepper, inputs: Inputs, block: Block) -> Tensor:
+        """The states after these steps, with the `expected_windows`."""
+        windows = self.expected_windows(stepper, inputs.signals, block.ages)
+        known = stepper.known(inputs.fixed, windows)
         known = stepper.rows(known, [], stepper.gates(block.ages)[:, : known.shape[2]])
         rows = torch.cat([known, block.rows[..., known.shape[2] :]], 2)
         return block.before + stepper.change(rows.flatten(0, 1)).view_as(block.before)
@@ -323,10 +325,17 @@ class Rollout(Surrogate):
             states, end = torch.cat([states[:, -kept:], block.after], 1), end + len(block.ages)
             guesses = self.guesses(stepper, inputs, block) if guessing else guesses
 
+    def exportable(self) -> Surrogate:
+        return Traced(self)
+
+    def last_step(self, samples: Any) -> Any:
+        """The latest time, in steps, for a record of so many samples: a number or a tensor."""
+        return (samples + self.timing.delay) / self.timing.samples if self.lags else MAX_STEPS
+
     def _check_times(self, steps: Tensor, samples: int) -> None:
         timing, (low, high) = self.timing, map(float, steps.aminmax())
         slack = readout.AT_STATE + readout.SINGLE * abs(high)
-        end = (samples + timing.delay) / timing.samples if self.lags else MAX_STEPS
+        end = self.last_step(samples)
 
         def at(step: float) -> str:
             return f"{self.time} = {timing.origin + step * timing.interval:.10g}"

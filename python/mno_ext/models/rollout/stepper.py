@@ -1,10 +1,15 @@
 """What one step reads, and how it advances the state. Training and prediction share this."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+from ..spectral import SpectralMNO
+from ..surrogate import Surrogate
+from .dense import Dense
 
 # No column passes this many times its usual size. So a rollout that blows up stays finite,
 # and can be reported.
@@ -25,6 +30,27 @@ def pushed(table: list[Tensor], change: Tensor) -> list[Tensor]:
     """The `differences` once the newest value has changed so."""
     bend = [change - table[1], *table[2:-1]] if len(table) > 2 else []
     return [table[0] + change, change, *bend][: len(table)]
+
+
+def frame_numbers(step: Surrogate, points: Tensor) -> Tensor | None:
+    """For a spectral step whose nodes are the points. Finding that out waits for a GPU."""
+    if type(step) is SpectralMNO and step.scaling is None and not torch.compiler.is_compiling():
+        return step.grid.whole_frames(points[None], None)
+    return None
+
+
+def step_function(
+    step: Surrogate, points: Tensor, numbers: Tensor | None
+) -> Callable[[Tensor], Tensor]:
+    """`step` at these points, from columns (B, F) to (B, D). It takes their `frame_numbers`."""
+    first = step.alpha_dim or 0
+
+    def call(rows: Tensor) -> Tensor:
+        with nullcontext() if numbers is None else cast(SpectralMNO, step).grid.given(numbers):
+            change = step(rows[:, :first] if first else None, rows[:, first:], points)
+        return change.flatten(1).to(rows.dtype)
+
+    return step.of_rows if type(step) is Dense else call
 
 
 class Stepper(NamedTuple):
