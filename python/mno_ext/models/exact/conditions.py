@@ -143,10 +143,28 @@ class Conditions(nn.Module):
         rows = (u if alpha is None else alpha).shape[0]
         return formulas.evaluate(condition.value, look_up, x).expand(rows, x.shape[1])
 
-    def values(self, face: Face, alpha: Any, u: Any, x: Tensor) -> Tensor:
-        """At the face's points that are nearest to x; zero in a channel that it leaves free."""
-        x = face.project(x)
-        found = {c: self._evaluate(each, alpha, u, x) for c, each in face.channels.items()}
+    def _derivative(
+        self, condition: Condition, alpha: Any, u: Any, x: Tensor, axes: list[int]
+    ) -> Tensor:
+        """(B, J), along each of `axes` in turn. Forward mode takes many times as long."""
+        if not axes:
+            return self._evaluate(condition, alpha, u, x)
+        x = x.expand((u if alpha is None else alpha).shape[0], -1, -1)
+        names = formulas.names_in(condition.value)
+        if not any(each.role == "x" or each.stop > each.start + 1 for each in names):
+            return torch.zeros_like(x[..., 0])
+        gradient = torch.func.grad(
+            lambda p: self._derivative(condition, alpha, u, p, axes[1:]).sum()
+        )
+        return gradient(x)[..., axes[0]]
+
+    def values(
+        self, face: Face, alpha: Any, u: Any, x: Tensor, orders: Sequence[int] = ()
+    ) -> Tensor:
+        """At the face's points that are nearest to x, or their derivative of these orders along it;
+        zero in a channel that it leaves free."""
+        x, axes = face.project(x), [axis for axis, order in enumerate(orders) for _ in range(order)]
+        found = {c: self._derivative(each, alpha, u, x, axes) for c, each in face.channels.items()}
         zeros = torch.zeros_like(next(iter(found.values())))
         return torch.stack([found.get(channel, zeros) for channel in range(self.count)], -1)
 

@@ -14,7 +14,6 @@ from ..records import fingerprint
 from ..scaling import OutputScale
 from ..surrogate import Surrogate
 from ..wrapper import Wrapper
-from . import formulas
 from .conditions import Conditions, Face, Transform
 from .fields import Sensors
 
@@ -112,24 +111,13 @@ class Exact(Wrapper):
                     [x.shape[1], *sizes], 1
                 )
             for face, foot, there in zip(faces, feet, found, strict=True):
-                missed = scaled(self._wanted(face, alpha, u, foot, level)) - there
+                missed = scaled(self.parsed.values(face, alpha, u, foot, level)) - there
                 y = y + self._weights(face, x, orders[axis]) * missed
             return y
 
         axes = sorted({face.axis for face in self.parsed.faces})
         y = along(axes, x, orders or [0] * self.x_dim)
         return y if scale is None else scale.restore(y, amplitude)
-
-    def _wanted(self, face: Face, alpha: Any, u: Any, x: Tensor, orders: list[int]) -> Tensor:
-        """A face's values, or their derivative along it."""
-        if not any(orders):
-            return self.parsed.values(face, alpha, u, x)
-        names = [n for each in face.channels.values() for n in formulas.names_in(each.value)]
-        if not any(name.role == "x" or name.text in self.sensors for name in names):
-            return x.new_zeros(())
-        return forward_mode.differentiate(
-            lambda points: self.parsed.values(face, alpha, u, points), x, orders, None
-        )[0]
 
     def _weights(self, face: Face, x: Tensor, order: int) -> Tensor:
         """(1 or B, J, C): Lagrange's polynomial times a bell, or a derivative of that."""
