@@ -93,8 +93,9 @@ def test_a_program_takes_records_of_any_length(model, tmp_path):
     loaded = torch.export.load(tmp_path / "model.pt2")
     program = loaded.module()
     for count, seconds, share in ((1, 0.01, 1.0), (3, 6, 1.0), (2, 1, 0.93)):
-        given = arguments(windy(count, seconds, seed=1), share)
-        assert_close(program(*given), model(*given))
+        alpha, u, x = arguments(windy(count, seconds, seed=1), share)
+        assert_close(program(alpha, u, x[::3]), model(alpha, u, x[::3]))
+    assert program(alpha, u[:, :-1], x[:5]).isnan().all()  # no whole number of samples
     assert not any(each.any() for each in loaded.example_inputs[0])
     assert not any("trained" in name for name in loaded.constants)
     with zipfile.ZipFile(tmp_path / "model.pt2") as file:
@@ -111,11 +112,11 @@ def test_onnx_by_name_from_the_command(model, tmp_path, capsys):
     assert b"traced.py" not in path.read_bytes()
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
     alpha, u, x = arguments(windy(2, 6, seed=1), 0.93)
-    arrays = {"alpha": alpha, "u": u, "x": torch.cat([x, x[-1:] + 1])}
+    arrays = {"alpha": alpha, "u": u, "x": torch.cat([x[::3], x[-1:] + 1])}
     ports = [port for port in find_ports(model, True, u) if port.role != "y"]
     feed = {port.name: port.cut(arrays[port.role]).numpy() for port in ports}
     y = torch.from_numpy(np.stack(session.run(None, feed), -1))
-    assert_close(y[:, :-1], model(alpha, u, x))
+    assert_close(y[:, :-1], model(alpha, u, x[::3]))
     assert y[:, -1].isnan().all()
     feed |= {"force": feed["force"][:, :-1], "wind": np.pad(feed["wind"], [(0, 0), (0, 1)])}
     with pytest.raises(Exception, match="ONNXRuntimeError"):
