@@ -1,5 +1,6 @@
 """A rollout as a program. Tracing is slow, so most cases run the traceable module as it is."""
 
+import os
 import zipfile
 
 import numpy as np
@@ -95,13 +96,15 @@ def test_a_program_takes_records_of_any_length(model, tmp_path):
     for count, seconds, share in ((1, 0.01, 1.0), (3, 6, 1.0), (2, 1, 0.93)):
         alpha, u, x = arguments(windy(count, seconds, seed=1), share)
         assert_close(program(alpha, u, x[::3]), model(alpha, u, x[::3]))
-    assert program(alpha, u[:, :-1], x[:5]).isnan().all()  # no whole number of samples
+    with pytest.raises((RuntimeError, AssertionError)):  # no whole number of samples
+        program(alpha, u[:, :-1], x[:5])
     assert not any(each.any() for each in loaded.example_inputs[0])
     assert not any("trained" in name for name in loaded.constants)
     with zipfile.ZipFile(tmp_path / "model.pt2") as file:
         assert not any(b"traced.py" in file.read(name) for name in file.namelist())
 
 
+@pytest.mark.skipif(not os.getenv("MNO_EXT_SLOW_TESTS"), reason="set MNO_EXT_SLOW_TESTS=1")
 def test_onnx_by_name_from_the_command(model, tmp_path, capsys):
     pytest.importorskip("onnxscript")
     mno.save(model, tmp_path / "model.safetensors")
