@@ -135,6 +135,20 @@ def test_singular_and_subnormal_factors_give_orthogonal_bases(machine, backend, 
 
 
 @gpus
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-21), (torch.float64, 1e-158)])
+def test_the_first_bases_come_from_normal_numbers_on_the_cpu(machine, dtype, scale, monkeypatch):
+    """The products of these gradients are subnormal."""
+    grams, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda gram: grams.append(gram) or eigh(gram))
+    weight = torch.zeros(3, 4, device=machine.device, dtype=dtype, requires_grad=True)
+    weight.grad = (torch.tensor([[1], [scale], [0]], dtype=dtype) * noise(0, (4,))).to(weight)
+    Soap([weight]).step(0.1)
+    assert len(grams) == 2 and weight.isfinite().all()
+    for gram in grams:
+        assert gram.is_cpu and ((gram == 0) | (gram.square() >= torch.finfo(gram.dtype).tiny)).all()
+
+
+@gpus
 def test_a_gradient_that_is_nan_shows_in_the_weights(machine):
     _, fused = twins(machine, [(5, 6)], 1, factors_every=1, bases_every=2)
     for _ in range(2):

@@ -26,6 +26,8 @@ DAMPING = 1e-4
 # Relative to the largest in its column, a smaller entry is zero to a factorisation. The square of
 # any other is a normal float32.
 NEGLIGIBLE = 1e-18
+# The square of any larger number is a normal float64.
+NEGLIGIBLE_DOUBLE = 1e-150
 
 
 def _around(stack: Tensor, axis: int) -> Tensor:
@@ -85,10 +87,12 @@ class _Stack:
         return stack
 
     def start(self, decay: float) -> None:
+        """On the CPU: these matrices are singular, and cuSOLVER's eigh may then not converge."""
+        gradient = self.gradient.cpu()
         for axis, factor in self.factors.items():
             # eigh raises on NaN; a diverged run is reported from its loss instead.
-            gram = _gram(self.gradient, axis).nan_to_num(0, 0, 0)
-            values, vectors = torch.linalg.eigh(gram.double())
+            gram = _gram(gradient, axis).nan_to_num(0, 0, 0)
+            values, vectors = torch.linalg.eigh(gram.double().hardshrink(NEGLIGIBLE_DOUBLE))
             self.bases[axis].copy_(vectors.flip(-1))
             factor.copy_(torch.diag_embed((1 - decay) * values.flip(-1)))
 
@@ -233,7 +237,7 @@ class Soap:
             self._torch_step(gradients, rate, decay, shrink)
 
     def _library(self) -> ModuleType | None:
-        """The kernels that take this step. The first step needs torch's eigenvectors."""
+        """The kernels that take this step. The first step needs LAPACK's eigenvectors."""
         if not self.steps or choice.chosen_backend() == "reference":
             return None
         try:
@@ -262,7 +266,7 @@ class Soap:
         torch._foreach_copy_(self.slots, gradients)
         rotated = []
         for stack in self.stacks:
-            if self.steps == 1:
+            if self.steps == 1 and stack.factors:
                 stack.start(decay)
             rotated.append(stack.rotate(stack.gradient))
             if decay < 1:
