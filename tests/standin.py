@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from emulation.harness import emulated
+from emulation.harness import GPUS, emulated
 from mno_ext.ops import libraries
 
 _setup_privateuseone_for_python_backend("standin")
@@ -58,6 +58,7 @@ class Counts:
 
     operations: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)
+    kernels: list = field(default_factory=list)  # each `Launch` of the package's own
 
 
 class _State:
@@ -390,6 +391,7 @@ class _Library:
                     return function(*arguments)
                 with emulated().on(emulated().gpu, runs=False) as launches:
                     function(*arguments)
+            _state.counts.kernels += launches
             return _launch(f"the kernels of {name}", len(launches))
 
         return call
@@ -407,7 +409,7 @@ def counting(hardware):
 
 
 @contextmanager
-def gpu():
+def gpu(hardware=GPUS["H100"]):
     """Inside the block torch sees one GPU. It fails at its end if code broke a rule, or if nothing
     ran on the device."""
     _state.__init__()
@@ -428,7 +430,9 @@ def gpu():
         "current_device": lambda: 0,
         "current_stream": lambda *_: SimpleNamespace(cuda_stream=0),
         "get_device_name": lambda *_: "Stand-in",
-        "get_device_properties": lambda *_: SimpleNamespace(total_memory=80 << 30),
+        "get_device_properties": lambda *_: SimpleNamespace(
+            total_memory=80 << 30, multi_processor_count=hardware.multiprocessors
+        ),
         "synchronize": lambda *_: _wait("synchronize"),
         "default_generators": (generator,),
         "manual_seed_all": generator.manual_seed,

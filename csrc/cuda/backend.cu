@@ -29,8 +29,8 @@ namespace mno::backend {
 
 using namespace cuda;
 
-// 16 MB, so that the matrices and their gradients both stay in L2.
-const Index kContractionBudget = 1 << 22;
+// 32 MB holds the matrices of a default batch's 512 tasks. A second slab is five more launches.
+const Index kContractionBudget = 1 << 23;
 
 bool fits(int width, int depth, Precision precision, int device) {
   return launchers_for(precision).fits(width, depth, device);

@@ -129,7 +129,7 @@ def test_theta_larger_than_one_slab(machine):
     if machine.kind == "emulated":
         pytest.skip("too slow; the slabs are host code that the CPU shares")
     model = make(ranks=(2, 300, 301), depth=1)
-    for alpha, u in [((50, 1), (1, 2)), ((50,), (50,))]:
+    for alpha, u in [((95, 1), (1, 2)), ((95,), (95,))]:
         assert_matches(machine, model, sample(model, alpha, u, points=9))
 
 

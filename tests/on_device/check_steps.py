@@ -34,7 +34,7 @@ def count(standin, data, name, gpu="H100", steps=20, **options):
             raise Counted
         return step(trainer, rate)
 
-    with pytest.MonkeyPatch.context() as patch, standin.gpu(), ExitStack() as window:
+    with pytest.MonkeyPatch.context() as patch, standin.gpu(GPUS[gpu]), ExitStack() as window:
         patch.setattr(Trainer, "_step", counted)
         patch.setattr("mno_ext.training.loop.STEPS_BETWEEN_VALIDATIONS", 10**9)
         with pytest.raises(Counted):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mno_ext.data import Dataset, Split, split_data
-from mno_ext.data.batches import Batches
+from mno_ext.data.batches import Batches, BatchShape
 from mno_ext.data.stream import StreamedBatches, needs_streaming
 from mno_ext.data.subsets import SUBSET_SAMPLES, SUBSET_VALUES, random_part
 from mno_ext.models import (
@@ -31,7 +31,7 @@ from mno_ext.models.datasets import align
 from mno_ext.models.exact.model import inside
 from mno_ext.models.records import fingerprint
 from mno_ext.models.spectral import spectral_part
-from mno_ext.training import defaults, exact, knowledge, seen, spectral, start
+from mno_ext.training import defaults, exact, gpu_batch, knowledge, seen, spectral, start
 from mno_ext.training.budget import Budget
 from mno_ext.training.calibration import reserve
 from mno_ext.training.checkpoint import Checkpoints, State, describe_data
@@ -130,6 +130,12 @@ class Run:
         if options.learning_rate is not None:
             self.recipe = replace(self.recipe, learning_rate=options.learning_rate)
         self.samples = processes.shard(self.split.train, data.task_ids())
+        if saved:  # a run keeps its batch on any device
+            multiprocessors = saved.get("multiprocessors", 0)
+        else:
+            multiprocessors = processes.lead(lambda: gpu_batch.count_multiprocessors(device))
+        if multiprocessors:
+            self.recipe = replace(self.recipe, batch=self._batch_that_fills(multiprocessors))
         if checkpoints.path is not None or processes.size > 1:
             settings = self._settings()
             for name, value in settings.pop("architecture").items():
@@ -137,6 +143,18 @@ class Run:
             meaning = replace(data.schema, reading=None, samples={}).to_bytes()
             described = describe_data(data) | {"schema": f"checksum {zlib.crc32(meaning.data):08x}"}
             checkpoints.identify(described, settings, cores)
+            if multiprocessors:
+                checkpoints.header["multiprocessors"] = multiprocessors
+
+    def _batch_that_fills(self, multiprocessors: int) -> BatchShape:
+        model, batch = self.model, self.recipe.batch
+        if isinstance(model, ModalMNO) and self.on_coefficients:
+            return gpu_batch.for_modal(model, batch, len(self.samples), multiprocessors)
+        if (part := spectral_part(model)) is not None:
+            return gpu_batch.for_spectral(part, batch, len(self.samples), multiprocessors)
+        if isinstance(model, OperatorModel):
+            return gpu_batch.for_separable(model, batch, self.data, self.samples, multiprocessors)
+        return batch
 
     def complete(
         self, why: str | None = None, outputs: Choice | None = None
