@@ -20,13 +20,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::mno_ext.analysis.PredictionWarn
 
 
 def test_outputs_that_are_not_the_whole_state_get_a_history():
-    model = fit(forced(200, channels=1), steps=300)
+    model = fit(forced(200, 2, channels=1), steps=200)
     assert model.history > 1 and error(model, forced(20, 12, seed=1, channels=1)) < 0.06
 
 
 def test_few_long_records_validate_on_their_ends():
     data = forced(2, 60, start=False)
-    model, history = fit_with_history(data, time="t", steps=100, coverage=0.9, progress=False)
+    model, history = fit_with_history(data, time="t", steps=60, coverage=0.9, progress=False)
     assert "last 15% of each of the 2 records" in history.split.description
     assert history.settings["horizon"][9] < 0.02 and model.bands.count == 2
     comparison = compare(model, data, history.split)
@@ -155,13 +155,13 @@ def test_few_records_get_a_kernel_that_can_be_adapted(monkeypatch):
 
 def test_a_resumed_run_gives_the_same_bits(tmp_path):
     def interrupt(_, record):
-        if record.step < 45:
+        if record.step < 25:
             signal.raise_signal(signal.SIGINT)
 
     data, path = forced(20, 2, noise=0.05), tmp_path / "checkpoint"
     with pytest.raises(Interrupted):
-        fit(data, steps=120, checkpoint=path, callback=interrupt)
-    resumed, whole = fit(data, steps=120, checkpoint=path, resume=True), fit(data, steps=120)
+        fit(data, steps=50, checkpoint=path, callback=interrupt)
+    resumed, whole = fit(data, steps=50, checkpoint=path, resume=True), fit(data, steps=50)
     assert mno.predict(resumed, data).equal(mno.predict(whole, data))
 
 

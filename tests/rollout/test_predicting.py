@@ -63,6 +63,14 @@ def test_a_call_takes_any_length_and_any_points_in_any_blocks(model, monkeypatch
     assert torch.allclose(model(data.alpha, data.u, data.x)[:, 0], data.u[:, :2], atol=1e-6)
 
 
+def test_steps_without_gradients_agree_with_those_in_torch(model, monkeypatch):
+    data = forced(3, seed=1, dt=0.05)
+    quick = mno.predict_band(model, data)
+    monkeypatch.setattr(rollout.quick, "MOST_RECORDS", 0)
+    for found, wanted in zip(quick, mno.predict_band(model, data), strict=True):
+        assert torch.allclose(found, wanted, atol=1e-3) and not found.equal(wanted)
+
+
 def test_times_outside_the_record_are_refused(model):
     data = forced(2, seed=1)
     with pytest.raises(ValueError, match=r"t = 8, but u holds 41 samples .* ends at t = 4"):
@@ -129,7 +137,8 @@ def test_logs_of_unequal_length_from_the_command_line(tmp_path, monkeypatch, cap
         np.savetxt(f"run{run}.csv", table, delimiter=",", header="t,k,force,x,v", comments="")
     roles = ["--alpha", "k[0]", "--u", "force[t]", "--x", "t[t]", "--y", "x[t]", "v[t]"]
     assert not main(["convert", *(f"run{k}.csv" for k in range(12)), *roles, "--out", "data.npz"])
-    assert not main(["train", "data.npz", "--time", "t", "--steps", "200", "--out", "run"])
+    options = ["--time", "t", "--history", "1", "--steps", "170"]
+    assert not main(["train", "data.npz", *options, "--out", "run"])
     assert "By time since the start" in capsys.readouterr().out
     assert "Error against the horizon" in (tmp_path / "run" / "report.html").read_text()
     assert not main(["evaluate", "run", "run12.csv", "--json"])

@@ -7,6 +7,7 @@ from scipy.signal import lfilter
 
 import mno_ext as mno
 from mno_ext.analysis import PredictionWarning
+from mno_ext.cli import main
 from mno_ext.training import FitWarning
 from mno_ext.training.rollout.records import read_time
 from rollout_cases import changed, drifting, error, fit, forced
@@ -102,3 +103,29 @@ def test_a_call_refuses_a_signal_that_is_plainly_at_another_rate():
         model(None, data.u, data.x / 2)
     denser = mno.predict(model, changed(data, x=data.x / 2))
     assert torch.allclose(model(None, data.u[:, :21], data.x / 2), denser, atol=1e-5)
+
+
+def test_logs_with_dates_for_a_model_of_arrays(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, new = switched(9, 21), switched(2, 41, 1)
+    np.savez("raw.npz", f=data.u, t=data.x[:, 0], y=data.y)
+    assert not main(["convert", "raw.npz", "--u", "f", "--x", "t", "--y", "y", "--out", "data.npz"])
+    model = fit(mno.load_data("data.npz"), steps=10, history=1)
+    for k, (u, y) in enumerate(zip(new.u.tolist(), new.y.tolist(), strict=True)):
+        for name, form in (("time", "{:.1f}"), ("t", f"2024-03-0{k + 1}T10:00:{{:04.1f}}+01:00")):
+            rows = [f"{form.format(j / 10)},{u[j]},{y[j]}\n" for j in range(41)]
+            (tmp_path / f"{name}{k}.csv").write_text("".join([f"{name},f,y\n", *rows]))
+    for name in ("time", "t"):
+        found = mno.predict(model, [f"{name}0.csv", f"{name}1.csv"])
+        assert torch.allclose(found, mno.predict(model, new), atol=1e-5)
+    assert mno.read_for(model, "t0.csv").x.min() == 1709283600
+
+
+def test_new_records_of_a_rich_state_are_supported_after_few():
+    def filtered(count, seed):
+        data = switched(count, 21, seed, hold=1)
+        y = [lfilter([0, 1], [1, -pole], data.u) for pole in (-0.8, -0.3, 0.3, 0.8)]
+        return mno.Dataset(u=data.u, x=data.x, y=np.stack(y, -1))
+
+    model = fit(filtered(12, 0), time=0, steps=10, history=1)
+    assert model.trained.reach > 0.6 and not mno.unsupported(model, filtered(10, 1)).any()

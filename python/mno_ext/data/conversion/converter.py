@@ -16,7 +16,7 @@ from mno_ext.data.conversion.parts import BLOCK_VALUES
 from mno_ext.data.conversion.plan import Plan
 from mno_ext.data.conversion.specs import ROW, Request
 from mno_ext.data.conversion.survey import explained, with_gaps
-from mno_ext.data.conversion.units import Parts, text_columns
+from mno_ext.data.conversion.units import Parts, coordinate_columns, text_columns
 from mno_ext.data.descriptions import sizes_of
 from mno_ext.data.formats.arrays import ReadOptions, blocks
 from mno_ext.data.formats.writer import ArrayWriter, write_arrays
@@ -55,12 +55,17 @@ def convert(
     if Path(out).exists() and any(Path(out).samefile(path) for path in paths):
         raise ValueError(f"{out} is one of the files to convert; choose another --out")
     options = options or ReadOptions()
-    with closing(Catalog(paths, replace(options, texts=text_columns(request)), reading)) as catalog:
+    own = replace(options, texts=text_columns(request), instants=coordinate_columns(request))
+    with closing(Catalog(paths, own, reading)) as catalog:
         parts = Parts(catalog, request)
         parts.check_names()
         catalog.warn_of_unused(parts.units)
         # Consent to unpickle is for the files at hand, so it is not kept for later ones.
-        table = {k: v for k, v in asdict(options).items() if k not in ("allow_pickle", "texts")}
+        table = {
+            k: v
+            for k, v in asdict(options).items()
+            if k not in ("allow_pickle", "texts", "instants")
+        }
         plan = Plan(parts)
         memory = {"request": parts.request.to_dict(), "options": table, **parts.memory()}
         plan.schema = replace(plan.schema, reading=memory)

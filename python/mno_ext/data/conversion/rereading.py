@@ -34,7 +34,7 @@ from mno_ext.data.conversion.specs import (
     is_sample_axis,
     parse_spec,
 )
-from mno_ext.data.conversion.units import Parts, text_columns
+from mno_ext.data.conversion.units import Parts, coordinate_columns, text_columns
 from mno_ext.data.conversion.values import checked_values, settable
 from mno_ext.data.conversion.views import DROPPING, FailedRun
 from mno_ext.data.dataset import Dataset
@@ -193,12 +193,18 @@ class _Reading:
             self.key = trained.key
             texts |= text_columns(trained) & {trained.key}
         try:
-            catalog = Catalog(paths, ReadOptions(**options, texts=texts))
+            instants = coordinate_columns(request) | set(self.schema.columns("x"))
+            catalog = Catalog(paths, ReadOptions(**options, texts=texts, instants=instants))
         except ValueError as error:
             raise _Lacking(str(error)) from None
         with closing(catalog), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self.arrays = {k: v for held in catalog.arrays.values() for k, v in held.items()}
             if as_trained:
+                is_table = all((array.dims or (ROWS,))[0] == ROWS for array in self.arrays.values())
+                is_table &= any(array.dims == (ROWS,) for array in self.arrays.values())
+                was_table = any(ROWS in dims for dims in recorded["dims"].values())
+                if self.like is None and is_table and not was_table:  # logs, after arrays
+                    raise _Lacking("")
                 if request.key and len(paths) == 1 and catalog.has(request.key):
                     self._check_alone(request)
                 self._find_arrays(catalog, request, recorded["gives"])
@@ -339,6 +345,12 @@ class _Reading:
         inputs = [role for role in INPUTS if self.schema[role]]
         if len(tables) == len(inputs) == 1 and not (names or self.schema.is_named(inputs[0])):
             names = {inputs[0]: next(iter(tables))}  # no titles on either side, so by position
+        if self.like is None:  # a log's time, under any usual name
+            own, wanted = (
+                list(filter(is_time, each)) for each in (names, self.schema.columns("x"))
+            )
+            if len(own) == len(wanted) == 1 and not find_name(wanted[0], names):
+                names[wanted[0]], self.rename[own[0]] = names[own[0]], wanted[0]
         found = []
         for role in ROLES[: 3 + self.needs_outputs]:
             for quantity in settable(self.schema, role):
@@ -359,6 +371,8 @@ class _Reading:
             columns = Axis({"x": COORD, "y": CHANNEL}.get(role, "column"))
             self.specs.append(Spec(role, name, (rows, columns)[: len(tables[name].shape)]))
             self.labels |= {name: quantity.labels} if quantity.labels else {}
+        if self.like is None and self.coordinates:  # with signals, each file is a record
+            self.specs.append(Spec("group", FILE))
 
     def _completed(self, request: Request) -> Request:
         """With the values that were set, and the training points for coordinates that are left."""

@@ -51,6 +51,10 @@ def text_columns(request: Request) -> frozenset[str]:
     return frozenset((names("group") | keys) - names(*INPUTS, "x", "y", "mask") | unlisted)
 
 
+def coordinate_columns(request: Request) -> frozenset[str]:
+    return frozenset({*request.x, *(text.rsplit("[", 1)[0] for text in request.x)})
+
+
 class Parts:
     """The parts with their schemas. Large ones are made again for each pass, to bound the memory.
 

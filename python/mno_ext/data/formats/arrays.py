@@ -34,7 +34,8 @@ class Refused(ValueError):
 class ReadOptions:
     """`header` is the line of a table that names its columns, from 1, or 0 if none does.
 
-    The columns named in `texts` stay text, even if they look like numbers.
+    The columns named in `texts` stay text, even if they look like numbers. In those named in
+    `instants`, ISO dates become seconds since 1970.
     """
 
     allow_pickle: bool = False
@@ -44,6 +45,7 @@ class ReadOptions:
     header: int | None = None
     sheet: str | None = None
     texts: frozenset[str] = frozenset()
+    instants: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,23 @@ def read_table(path: Path, stack: ExitStack, options: ReadOptions) -> Iterator[t
                 f"is not {options.encoding.removesuffix('-sig')} text; save it as CSV UTF-8, or "
                 "pass --encoding, such as cp1252 or utf-16"
             ) from None
+    for k, name in enumerate(names or ()):
+        if name in options.instants and columns[k].is_text:
+            columns[k] = _seconds(columns[k])
     arrays = _named(path, names, columns)
     return comsol.gathered(export, list(arrays), columns) if export else arrays
+
+
+def _seconds(column: Array) -> Array:
+    """Since 1970 in UTC, if every cell is an ISO date. Other forms may swap day and month."""
+    import pandas
+
+    cells = pandas.Series(column.fetch((slice(None),)))
+    instants = pandas.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
+    if instants.isna().any() or not cells.str.match(r"\d{4}-\d\d-\d\d").all():
+        return column
+    seconds = (instants - pandas.Timestamp(0, tz="UTC")).dt.total_seconds()
+    return replace(in_memory(seconds.to_numpy(), (ROWS,)), unit="s")
 
 
 def _named(

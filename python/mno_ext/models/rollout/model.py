@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from .. import calls, hyperparameters
 from ..precision import check_precision
 from ..spectral.grid import _is_plain
 from ..surrogate import Surrogate
-from . import readout
+from . import quick, readout
+from .dense import Dense
 from .rates import check_rate
 from .readout import Moments, Places
 from .stepper import Stepper, differences, frame_numbers, pushed, step_function
@@ -26,7 +27,7 @@ from .traced import Traced
 
 MAX_STEPS = 10_000_000
 # A rollout holds about this many values of its states and of its steps' columns at a time.
-BLOCK_VALUES = 1 << 21
+BLOCK_VALUES, BLOCK_STEPS = 1 << 21, 2048
 PARTS = {
     "timing": Timing,
     "places": Places,
@@ -222,14 +223,29 @@ class Rollout(Surrogate):
         ends = (ages + 1) * self.timing.samples - self.timing.delay
         return stepper.windows(signals, records, ends.expand(signals.shape[0], -1))
 
-    def blocks(self, inputs: Inputs, steps: int, stepper: Stepper | None = None) -> Iterator[Block]:
-        """Roll out so many steps."""
-        stepper = stepper or self.stepper()
+    def blocks(
+        self,
+        inputs: Inputs,
+        steps: int,
+        stepper: Stepper | None = None,
+        slips: tuple[Tensor, Tensor] | None = None,
+    ) -> Iterator[Block]:
+        """Roll out so many steps. `slips` are factors and biases (B, D) that make each wrong."""
+        stepper, is_quick = stepper or self.stepper(), quick.suits(self.step, *inputs)
+        if slips is not None:
+            exact = stepper.step
+            stepper = stepper._replace(step=lambda rows: exact(rows) * slips[0] + slips[1])
         table = [inputs.first, *[torch.zeros_like(inputs.first)] * (self.history - 1)]
         size = len(inputs.first) * max(len(stepper.scales), len(self.state.shift))
-        for first in range(0, steps, length := max(1, BLOCK_VALUES // max(1, size))):
+        length = max(1, min(BLOCK_STEPS, BLOCK_VALUES // max(1, size)))
+        for first in range(0, steps, length):
             ages = torch.arange(first, min(steps, first + length), device=inputs.first.device)
             known = stepper.known(inputs.fixed, self.windows(stepper, inputs.signals, ages))
+            if is_quick:
+                given = known, stepper.gates(ages), table, stepper.gain, slips
+                columns, both, table = quick.advance(cast(Dense, self.step), *given)
+                yield Block(ages, columns, both[:, :-1], both[:, 1:])
+                continue
             rows, states = [], [table[0]]
             for each, gate in zip(known.unbind(1), stepper.gates(ages), strict=True):
                 rows.append(stepper.rows(each, table, gate))

@@ -152,10 +152,12 @@ def growth(model: Rollout, chunk: "Samples") -> Tensor:
     zeros, ones = torch.zeros_like(signs[0]), torch.ones_like(signs[0])
     factors = (1 + error * torch.stack([zeros, ones, zeros, signs[0]])).repeat_interleave(count, 0)
     biases = (error * torch.stack([zeros, zeros, signs[1], zeros])).repeat_interleave(count, 0)
-    shaken = stepper._replace(step=lambda rows: stepper.step(rows) * factors + biases)
     needed, strayed = (steps - AT_STATE).ceil().clamp(min=0).long(), [torch.zeros(count, 1)]
     for block in model.blocks(
-        Inputs(*(torch.cat([each] * 4) for each in inputs)), int(needed.max()), shaken
+        Inputs(*(torch.cat([each] * 4) for each in inputs)),
+        int(needed.max()),
+        stepper,
+        (factors, biases),
     ):
         runs = block.after.unflatten(0, (4, count))
         strayed.append(

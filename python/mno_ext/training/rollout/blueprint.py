@@ -69,7 +69,7 @@ class Blueprint:
         )
         self.lead = int(held.missing or not is_exact)
 
-        self.notes = checks.checked_start(held, Start(**start), space.order)
+        self.notes = checks.checked_start(held, Start(**start), space.order, is_exact)
         kept, left = start["kept"], []
         for (part, is_past), span in zip(parts, spans, strict=True):
             if size := int(((kept >= span.start) & (kept < span.stop)).sum()):

@@ -18,7 +18,7 @@ SAME_FRAME = 0.1  # of the change in one step
 UNRESOLVED_SHARE = 0.2
 
 
-def checked_start(held: Held, start: Start, order: Tensor) -> list[str]:
+def checked_start(held: Held, start: Start, order: Tensor, is_exact: bool) -> list[str]:
     """Sentences on how the inputs that are no signals were read."""
     reading, data = held.reading, held.reading.data
     starts, lasting, column = list[str](), list[str](), data.alpha_dim or 0
@@ -35,7 +35,9 @@ def checked_start(held: Held, start: Start, order: Tensor) -> list[str]:
     notes = [f"Read {', '.join(lasting)} as holding for a whole record."] * bool(lasting)
     if starts:
         return [*notes, f"Took the start from {', '.join(starts)}."]
-    return [*notes, "No part of u is the first frame, so a prediction cannot be given a start."]
+    if is_exact and not start.weights.any():
+        return [*notes, "Every rollout starts from the same state, since u holds no first frame."]
+    return [*notes, "The start follows from the inputs, since u holds no first frame."]
 
 
 def _check_same_start(held: Held, states: Tensor, order: Tensor) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from scipy.spatial import KDTree
+from torch import Tensor
 
 from mno_ext.data import Dataset, Split
 from mno_ext.data.records.signals import time_spans
@@ -24,6 +25,7 @@ from mno_ext.training.support.regions import measure_support
 WATCHED_VALUES, WATCHED_ROWS, KEPT_VALUES, KEPT_ROWS = 1 << 22, 1 << 16, 1 << 17, 2048
 MARGIN = 0.25  # of a range, by which a rollout may pass it
 REACH = 3.0  # how much farther from the kept states it may be than any that was seen
+RECORD_REACH, FOLDS = 1.5, 8  # the same, for the distance from the states of other records
 LEAST_REACH, LEAST_REMAINDER = 0.5, 0.01  # in standard deviations
 # The values of whole records that give the scaling and the support.
 LOOKED_VALUES = 1 << 21
@@ -90,6 +92,7 @@ def record_states(model: Rollout, held: Held, coded: Coded, forgets: bool) -> No
     margin = MARGIN * (high - low) + 1e-5
     ends = torch.stack([low - margin, high + margin]).to(rows.device)
     kept = rows[: max(8, min(KEPT_ROWS, KEPT_VALUES // rows.shape[1]))].double()
+    apart = _apart(model, kept, starts[: len(kept)], length)
     left = remainders(model, held.fixed.to(rows.device), held.signals.to(rows.device))
     remainder = max(LEAST_REMAINDER, 2 * float(left.max()))
     if len(trained.rows) and not forgets:
@@ -102,9 +105,26 @@ def record_states(model: Rollout, held: Held, coded: Coded, forgets: bool) -> No
     if (near := leading_state(model, kept)) is not None and (
         states := leading_state(model, rows)
     ) is not None:
-        trained.reach = max(
-            LEAST_REACH, REACH * float(KDTree(near.numpy()).query(states.numpy())[0].max())
-        )
+        farthest = float(KDTree(near.numpy()).query(states.numpy())[0].max())
+        trained.reach = max(LEAST_REACH, REACH * farthest, RECORD_REACH * apart)
+
+
+def _apart(model: Rollout, rows: Tensor, starts: Tensor, length: int) -> float:
+    """How far a state may be from those of other records, or of other stretches of a few.
+
+    Where all steps are kept, only this tells how far those of a new record will be.
+    """
+    if (states := leading_state(model, rows)) is None:
+        return 0.0
+    records = starts // length
+    is_few = len(records.unique()) < FOLDS
+    folds = starts % length * FOLDS // length if is_few else records % FOLDS
+    found = (
+        KDTree(states[folds != k].numpy()).query(states[folds == k].numpy())[0].max()
+        for k in folds.unique()
+        if (folds != k).any()
+    )
+    return float(max(found, default=0.0))
 
 
 def record_statistics(model: Rollout, data: Dataset, split: Split, on_grid: bool) -> None:
