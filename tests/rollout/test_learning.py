@@ -193,3 +193,12 @@ def test_the_report_advises_time_where_it_would_help():
 def test_refusals(change, options, message):
     with pytest.raises(ValueError, match=message):
         fit(changed(forced(9, 2), **change), steps=1, **options)
+
+
+def test_ctrl_c_between_the_choice_of_history_and_a_validation_stays_an_interrupt(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mno_ext.training.loop.Trainer._validate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(forced(12, 1.5), steps=100)

@@ -187,6 +187,8 @@ def _new_course(job: Job, name: str, held: Held, cores: int) -> Course:
 
 def _train(job: Job, course: Course, split: Split, reserve: float) -> list[Record]:
     trainer, options, saved = course.trainer, job.options, job.checkpoints.saved
+    # The choice of a history made the trainer, before the model had its scaling.
+    trainer.best_weights = copy.deepcopy(course.model.state_dict())
     if saved:
         trainer.load_state_dict(saved)
     elif course.is_adapting:
