@@ -203,6 +203,10 @@ def _write_onnx(
     )
     assert converted is not None
     graph: Any = converted.model.graph
+    # With torch 2.14, onnxscript 0.7 can leave the limits of a clamp out of the graph.
+    for value in (v for node in graph for v in node.inputs if v is not None):
+        if value.const_value is not None and not (value.producer() or value.is_initializer()):
+            graph.register_initializer(value)
     nodes = list(graph.all_nodes())  # with those in loops
     inner = [*graph.initializers.values(), *(v for node in nodes for v in node.outputs)]
     for value in inner:
