@@ -129,3 +129,22 @@ def test_new_records_of_a_rich_state_are_supported_after_few():
 
     model = fit(filtered(12, 0), time=0, steps=10, history=1)
     assert model.trained.reach > 0.6 and not mno.unsupported(model, filtered(10, 1)).any()
+
+
+def test_starts_that_were_all_zero_are_not_guessed_at():
+    data, schema = forced(12, 2, start=False), forced(1, 2).schema
+    still = changed(data, u=torch.nn.functional.pad(data.u, (2, 0)), schema=schema)
+    model = fit(still, steps=2, history=1)
+    moving = changed(still, u=still.u + 0.1 * (torch.arange(still.u_dim) == 1))
+    assert not model.start.weights.any() and mno.unsupported(model, moving).all()
+
+
+def test_records_at_different_times_need_their_own_samples(tmp_path):
+    data = switched(3, 21)
+    for k in range(3):
+        table = np.c_[data.x + 50 * k, data.u[k], data.y[k]]
+        np.savetxt(tmp_path / f"{k}.csv", table, delimiter=",", header="t,f,y", comments="")
+    roles = ["--u", "f[t]", "--x", "t[t]", "--y", "y[t]", "--out", str(tmp_path / "data.npz")]
+    assert not main(["convert", *map(str, sorted(tmp_path.glob("*.csv"))), *roles])
+    with pytest.raises(ValueError, match="each record's own samples"):
+        read_time(changed(mno.load_data(tmp_path / "data.npz")), "t")

@@ -96,6 +96,14 @@ def groups(data: Dataset, index: int, axis: int) -> Iterator[Group]:
         times, order = np.unique(convert("x", times[:, None])[:, 0], return_index=True)
         return samples, times, values[:, order].astype(float)
 
+    if data.runs is None and name in quantity.transfer.get("axes", ()):
+        first, last = time_spans(data, axis)[data.counted_samples().numpy()].T
+        if np.ptp(first) > np.median(last - first) / 2:
+            raise ValueError(
+                f"the records start at different times, and {quantity} is only known at sensors "
+                "that are common to all; use the data as `mno convert` wrote it, which has each "
+                "record's own samples"
+            )
     before, after = widths(quantity, along)
     for samples in data.counted_samples().split(max(1, CHUNK_VALUES // data.sample_values)):
         values = data.read("u", data.rows_of("u", samples))[:, span]

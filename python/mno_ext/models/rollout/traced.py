@@ -96,7 +96,7 @@ class Traced(Surrogate):
     def _values(self, frames: Tensor, *points: Tensor) -> Tensor:
         """`readout.read`, in pieces for a field."""
         if not self.rollout.space:
-            return readout.read(frames, *points[:2], self.read.places, points[2], False)
+            return readout.read(frames, points[0], points[1], self.read.places, points[2], False)
         numbers = torch.arange(count := points[0].shape[0])
         pieces = torch.arange(count // PIECE + 2)[:, None] * PIECE + torch.arange(PIECE)
         pieces = pieces.clamp(max=count - 1)

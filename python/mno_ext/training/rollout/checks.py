@@ -36,7 +36,10 @@ def checked_start(held: Held, start: Start, order: Tensor, is_exact: bool) -> li
     if starts:
         return [*notes, f"Took the start from {', '.join(starts)}."]
     if is_exact and not start.weights.any():
-        return [*notes, "Every rollout starts from the same state, since u holds no first frame."]
+        return [
+            *notes,
+            "Every rollout starts from the same state, since no part of u varies with it.",
+        ]
     return [*notes, "The start follows from the inputs, since u holds no first frame."]
 
 

@@ -57,8 +57,8 @@ def input_code(
         knee = choose_knees(values) if warps and not part.is_field else torch.zeros_like(values[0])
         shift, scale = moments(values := warp(values, knee), part.is_field)
         if reduces and part.is_field and part.size > UNREDUCED:
-            bases.append(patterns((values - shift) / scale))
-            coded.append(part._replace(size=bases[-1].shape[1]))
+            bases.append(own := patterns((values - shift) / scale))
+            coded.append(part._replace(size=own.shape[1]))
         else:
             shift = shift.mean().expand_as(shift) if part.is_field else shift
             bases.append(part.size)

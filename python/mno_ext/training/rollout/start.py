@@ -55,6 +55,12 @@ def find_start(
         for own, shares in candidates if places > MAX_SCALARS else _nearest(fixed, target):
             if (found := _distance(target, (fixed[:, own] * shares).sum(2))) < error:
                 best, error = (own, shares), found
+        if spread <= tolerance and places <= MAX_SCALARS:
+            # A value that never varies cannot show which input is which channel's start.
+            value = mean[group, channel]
+            inputs = ((fixed[:, alpha_dim:] - value).abs().amax(0) <= tolerance).sum()
+            rivals = ((first[:, group] - value).abs().amax((0, 1)) <= tolerance).sum()
+            best = None if inputs > 1 or rivals > 1 else best
         if best is not None and (
             error < NEARER * spread or (error <= tolerance and best[0].min() >= alpha_dim)
         ):
