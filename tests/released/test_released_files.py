@@ -1,8 +1,8 @@
 """Files of each format version, which every later release must open. Never write them again.
 
 In each folder, the model is `fit(data, **OPTIONS)`, the checkpoint is that run stopped at
-step 22, and the prediction is the model's on the data. Version 3 has a folder for each kind of
-model that it added; a prediction there is followed by its band, if it has one.
+step 22, and the prediction is the model's on the data. Later versions have a folder for each kind of
+model that they added; a prediction there is followed by its band, if it has one.
 """
 
 import shutil
@@ -56,9 +56,13 @@ def test_version_2_keeps_its_names_and_what_the_model_has_seen():
     assert mno.unsupported(model, falling).all()
 
 
-@pytest.mark.parametrize("kind", ["spectral", "kernel", "morphed"])
-def test_a_model_of_version_3_predicts_as_it_did(kind):
-    folder = HERE / "version-3" / kind
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [(3, kind) for kind in ("spectral", "kernel", "morphed")]
+    + [(4, kind) for kind in ("modal", "exact", "rollout", "rollout-field")],
+)
+def test_a_later_model_predicts_as_it_did(version, kind):
+    folder = HERE / f"version-{version}" / kind
     model, data = mno.load(folder / "model.safetensors"), mno.load_data(folder / "data.npz")
     found = mno.predict_band(model, data) if model.bands else [mno.predict(model, data)]
     expected = np.load(folder / "prediction.npy")
@@ -73,5 +77,21 @@ def test_a_spectral_checkpoint_of_version_3_resumes(tmp_path):
     data, options = mno.load_data(folder / "data.npz"), {"width": 2, "depth": 2, "ranks": (1, 2)}
     options["symmetries"] = ()
     model = mno.fit(data, "spectral", checkpoint=path, resume=True, progress=False, **options)
+    expected = np.load(folder / "prediction.npy")[0]
+    np.testing.assert_allclose(mno.predict(model, data), expected, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("modal", {"model": "modal", "width": 4, "depth": 1}),
+        ("rollout", {"time": "t", "history": 2, "width": 4, "depth": 1, "coverage": 0.8}),
+    ],
+)
+def test_a_checkpoint_of_version_4_resumes(kind, options, tmp_path):
+    folder = HERE / "version-4" / kind
+    path = shutil.copy(folder / "checkpoint.safetensors", tmp_path)
+    data = mno.load_data(folder / "data.npz")
+    model = mno.fit(data, checkpoint=path, resume=True, progress=False, **options)
     expected = np.load(folder / "prediction.npy")[0]
     np.testing.assert_allclose(mno.predict(model, data), expected, atol=1e-2)

@@ -121,7 +121,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(monkeypatch):
     for content, message in [
         (good[:-40], "cannot resume from"),
         (good[:-9] + bytes([good[-9] ^ 1]) + good[-8:], "damaged"),
-        (good.replace(rb"format_version\": 3", rb"format_version\": 4"), "format version 4"),
+        (good.replace(rb"format_version\": 4", rb"format_version\": 5"), "format version 5"),
         (Path("model").read_bytes(), "not a checkpoint"),
     ]:
         PATH.write_bytes(content)

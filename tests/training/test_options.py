@@ -140,7 +140,7 @@ def test_a_resumed_run_keeps_its_whole_scaling(warped_first, tmp_path, monkeypat
     before, after = (warped, usual) if warped_first else (usual, warped)
     path = tmp_path / "checkpoint.safetensors"
     fit(before, checkpoint=path, callback=lambda *_: True)
-    assert checkpoint.read_state(path)["format_version"] == 3
+    assert checkpoint.read_state(path)["format_version"] == 4
     assert_same(fit(after, checkpoint=path, resume=True), fit(before))
 
 

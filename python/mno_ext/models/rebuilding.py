@@ -29,7 +29,7 @@ from .spectral import SpectralMNO
 from .support.record import Support
 from .surrogate import CLASSES, Surrogate
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 RECORDS = {
     "statistics": TaskStatistics,
     "bands": Bands,

@@ -21,7 +21,7 @@ from mno_ext._files import atomic_write
 from mno_ext.data import Dataset
 from mno_ext.training.processes import Processes
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _KEY = "mno_ext_checkpoint"
 # Checkpoints are this many seconds apart, or more if writing would take over this share of a run.
 INTERVAL, WRITING_SHARE = 10.0, 0.01
