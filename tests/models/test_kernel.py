@@ -1,5 +1,7 @@
 """`KernelMNO` as a surrogate, and its interpolation on a mesh."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -65,6 +67,28 @@ def test_it_gives_its_runs_back_and_predicts_between_points(model):
     assert torch.allclose(model(alpha, None, own), wave(alpha, own), atol=5e-3)
     assert model(alpha.float(), None, X.float()).dtype == torch.float32
     assert model(alpha[:0], None, X).shape == (0, len(X))
+
+
+@settings(max_examples=10, deadline=None, derandomize=True)
+@given(st.integers(1, 2), st.integers(2, 80), st.integers(0, 1000))
+def test_a_rough_field_is_exact_at_nodes_that_were_rounded(axes, count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    nodes = torch.rand(1, count, axes, generator=generator, dtype=torch.float64)
+    values = torch.randn(1, count, 1, generator=generator, dtype=torch.float64)
+    for x, tolerance in ((nodes, 1e-9), (nodes.float().double(), 5e-3)):
+        found = Stencil.of(nodes, x, stencil_size(axes))(values)
+        torch.testing.assert_close(found, values, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["table", "nodes"])
+def test_a_batch_notices_a_write_to_the_trunk(model, name):
+    model, alpha, x = copy.deepcopy(model), tasks(3, 1), (X[1:] + X[:-1]) / 2
+    fresh, before = copy.deepcopy(model), model(alpha, None, x)
+    fresh.trunk._last = None
+    for each in (model, fresh):
+        getattr(each.trunk, name).numpy()[...] *= 1.1
+    after = model(alpha, None, x)
+    assert after.equal(fresh(alpha, None, x)) and not after.allclose(before)
 
 
 def test_derivatives_follow_the_true_ones(model):

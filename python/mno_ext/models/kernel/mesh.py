@@ -18,6 +18,9 @@ from torch.autograd import forward_ad
 SIZES, AXIS_SIZES = (10, 30, 56), (10, 8, 5, 4)
 _LENGTH = 3.0  # of the kernel, in radii of the stencil
 _NUGGET, _JITTER = 1e-5, 1e-13
+# The jitter smooths a rough field even at a node. What it takes from the node's value is given back
+# within this share of the distance to the next node, so also at coordinates that were rounded.
+_CLOSE = 0.01
 _VALUES = 1 << 20  # in the largest temporary of one piece
 
 
@@ -153,10 +156,17 @@ def _weigh(nodes: Tensor, x: Tensor, index: Tensor, is_whole: bool) -> tuple[Ten
     offsets, squares = offsets * unit.sqrt()[..., None], squares * unit
     apart = (1 + squares[..., None] + squares[..., None, :]) - 2 * offsets @ offsets.mT
     identity = torch.eye(index.shape[-1], dtype=x.dtype, device=x.device)
-    gram = apart.rsqrt() + identity * (nugget[..., None] + _JITTER)
-    right = torch.stack([(1 + squares).rsqrt(), torch.ones_like(squares)], -1)
-    own, constant = _solve(gram, right).unbind(-1)
-    return index, own + constant * (1 - own.sum(-1, keepdim=True)) / constant.sum(-1, keepdim=True)
+    kernel = apart.rsqrt()
+    gram = kernel + identity * (nugget[..., None] + _JITTER)
+    right = torch.stack([(1 + squares).rsqrt(), kernel[..., 0], torch.ones_like(squares)], -1)
+    own, constant = _solve(gram, right).split([2, 1], -1)
+    own = own + constant * (1 - own.sum(-2, keepdim=True)) / constant.sum(-2, keepdim=True)
+    weights, at_nearest = own.unbind(-1)
+    if index.shape[-1] == 1:
+        return index, weights
+    ratio = (squares[..., :1] + 1e-30) / (squares[..., 1:2] + 1e-30)
+    lost = (identity[0] - at_nearest) * (1 - ratio / _CLOSE**2).clamp(min=0)
+    return index, weights + lost.detach()  # its own slope would spoil the derivatives
 
 
 def _solve(matrix: Tensor, right: Tensor) -> Tensor:

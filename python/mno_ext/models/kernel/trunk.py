@@ -1,7 +1,7 @@
 """Functions of x that are given by their values on a mesh."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,12 @@ from ..scaling import Float64Buffers
 from .mesh import Stencil, is_plain, nearest
 
 _SAME = 1e-12  # points this close are one
+
+
+class _Kept(NamedTuple):
+    table: Tensor  # at some points
+    rows: Tensor  # those of the mesh's table that went into it
+    sources: list[Tensor]  # copies of all that it was made from
 
 
 class MeshTrunk(Float64Buffers):
@@ -30,7 +36,7 @@ class MeshTrunk(Float64Buffers):
         others = {"metric": (axes,), "offsets": (outputs - axes * self.is_moving,)}
         for name, shape in {**shapes, **others}.items():
             self.register_buffer(name, torch.empty(shape, dtype=torch.float64))
-        self._last: tuple[Tensor, Tensor] | None = None  # points, and the table at them
+        self._last: _Kept | None = None
 
     def forward(self, coefficients: Tensor, x: Tensor) -> Tensor:
         """(B, J, C) for coefficients (B, C, N) and points (1 or B, J, d)."""
@@ -47,12 +53,13 @@ class MeshTrunk(Float64Buffers):
 
     def stencil_at(self, x: Tensor) -> Stencil:
         """For plain points (1, J, d). Points that are all nodes need no neighbours."""
-        index = torch.arange(x.shape[1]) if x[0].equal(self.nodes) else self._node_numbers(x)
-        if index is None:
+        if (index := self._node_numbers(x)) is None:
             return self._stencil(x)
         return Stencil(index[None, :, None], torch.ones_like(x[..., :1]))
 
     def _node_numbers(self, x: Tensor) -> Tensor | None:
+        if x[0].equal(self.nodes):
+            return torch.arange(x.shape[1], device=x.device)
         index = nearest(self.nodes[None], x, 1).flatten()
         return index if ((self.nodes[index] - x[0]).abs() <= _SAME).all() else None
 
@@ -65,22 +72,28 @@ class MeshTrunk(Float64Buffers):
     def _table_at(self, x: Tensor) -> Tensor:
         """Loops call a model at the same points again and again, and often at its own."""
         if not is_plain(x, self.table):
-            return self._interpolated(x)
+            return self._interpolated(self._stencil(x))
         if x[0].equal(self.nodes):
             return self.table
-        last, mode = self._last, torch.is_inference_mode_enabled()
-        if last is None or last[0].is_inference() > mode or not x.equal(last[0].to(x)):
-            index = self._node_numbers(x)
-            table = self._interpolated(x) if index is None else self.table[index]
-            last = self._last = x.clone(), table
-        return last[1].to(x.device)
+        if (last := self._last) is None or not self._is_current(last, x):
+            stencil = self.stencil_at(x)
+            rows = stencil.nodes.unique()
+            sources = [each.clone() for each in self._sources(x, rows)]
+            last = self._last = _Kept(self._interpolated(stencil), rows, sources)
+        return last.table
 
-    def _interpolated(self, x: Tensor) -> Tensor:
-        return self._stencil(x)(self.table.flatten(1)[None]).view(-1, *self.table.shape[1:])
+    def _is_current(self, last: _Kept, x: Tensor) -> bool:
+        """By value, since a write through `.data` or NumPy leaves no other trace."""
+        if last.table.is_inference() > torch.is_inference_mode_enabled():
+            return False
+        is_here = last.table.device == x.device
+        return is_here and all(map(torch.equal, self._sources(x, last.rows), last.sources))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._last = None
+    def _sources(self, x: Tensor, rows: Tensor) -> list[Tensor]:
+        return [x, self.nodes, self.metric, self.order, self.table.index_select(0, rows)]
+
+    def _interpolated(self, stencil: Stencil) -> Tensor:
+        return stencil(self.table.flatten(1)[None]).view(-1, *self.table.shape[1:])
 
 
 def _combined(table: Tensor, coefficients: Tensor) -> Tensor:
