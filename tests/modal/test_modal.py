@@ -70,7 +70,8 @@ def test_it_answers_between_its_points_and_at_a_few_of_them(model):
     assert error(model, wave(20, 5, times=[0.1, 0.6], places=np.arange(50) / 52)) < 0.01
     new = wave(3, seed=5)
     whole, some = model(new.alpha, new.u, new.x), torch.tensor([[7, 150], [0, 31], [99, 98]])
-    torch.testing.assert_close(model(new.alpha, new.u, new.x[some]), whole.gather(1, some))
+    found = model(new.alpha, new.u, new.x[some])  # the modes add up in float32, in another order
+    torch.testing.assert_close(found, whole.gather(1, some), atol=2e-6, rtol=0)
 
 
 def test_its_derivative_is_that_of_the_solution(model):
@@ -188,3 +189,14 @@ def test_it_refuses_data_that_has_no_modes():
         mno.fit(changed(data, mask=data.y > 0), "modal", steps=1)
     with pytest.raises(ValueError, match="not for the modal model"):
         mno.fit(data, "modal", steps=1, density=0.5)
+
+
+def test_a_shape_that_few_runs_have_gets_a_mode():
+    """Wherever those runs lie, the 16 modes of such simple data must not miss them."""
+    alpha, x = torch.rand(2000, 1, generator=torch.Generator().manual_seed(0)), torch.tensor(PLACES)
+    usual, rare = torch.sin(2 * torch.pi * x), torch.sin(14 * torch.pi * x)
+    for low in (0.1, 0.3, 0.5, 0.7, 0.9):
+        y = alpha * usual + (0.004 - (alpha - low).abs()).clamp(min=0) * 100 * rare
+        data = mno.Dataset(alpha=alpha, x=x, y=y)
+        modes = mno.fit(data, "modal", steps=5, bad_runs="keep", **QUICK).table[:, 0, 1:].double()
+        assert (rare - modes @ (modes.T @ rare) / len(x)).abs().max() < 1e-3

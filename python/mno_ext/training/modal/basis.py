@@ -12,6 +12,7 @@ from mno_ext.models import ModalMNO, Surrogate
 from mno_ext.models.datasets import amplitudes
 from mno_ext.models.kernel.mesh import even_metric
 from mno_ext.training.inputs import MAX_SCALARS
+from mno_ext.training.modal.layout import LOOKED_SAMPLES
 from mno_ext.training.processes import Processes
 from mno_ext.training.structure import INPUT_VARIANCE, principal_directions
 
@@ -124,7 +125,8 @@ def _renew_modes(model: ModalMNO, data: Dataset, train: Tensor) -> None:
 
 
 def _outputs(model: ModalMNO, data: Dataset, train: Tensor) -> Tensor:
-    samples = random_part(train, SAMPLES_PER_MODE * model.modes)
+    """At least the samples that the number of modes was chosen for, which may have rare shapes."""
+    samples = random_part(train, max(LOOKED_SAMPLES, SAMPLES_PER_MODE * model.modes))
     return torch.cat([y for _, y in pairs(model, data, samples)])
 
 
