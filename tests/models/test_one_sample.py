@@ -331,6 +331,16 @@ def test_a_snapshot_is_the_model_as_it_was(which, fitted_kernel):
         model.at(x[0])
 
 
+def test_a_snapshot_takes_arrays_as_readers_give_them():
+    model = make()
+    alpha, u, x = (each.numpy() for each in arguments(model, dtype=torch.float64))
+    function = model.at(x)
+    assert np.array_equal(function(alpha.astype(">f8"), np.ma.array(u)), function(alpha, u))
+    assert np.isnan(function(alpha, np.ma.masked_equal(u, u.max()))).all()
+    with pytest.raises(TypeError, match="alpha must hold real numbers"):
+        function({"k": 1.0}, u)
+
+
 def test_threads_share_a_model():
     model = make(width=32)
     calls = [arguments(model, 20 + seed % 6, seed=seed % 6) for seed in range(120)]
