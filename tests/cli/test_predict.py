@@ -202,3 +202,10 @@ def test_magnet(mno_shell, public_data):
     table[table["material"].isin(["77", "3E6"])].to_csv("numbers.csv", index=False)
     rows = expected[expected["material"].isin(["77", "3E6"])]
     np.testing.assert_allclose(mno_shell.table("numbers.csv")["ploss"], rows["ploss"], rtol=1e-4)
+
+
+def test_all_missing_parameters_are_named():
+    model = mno.SeparableMNO(3, 1, 1, ranks=(2, 2, 2), width=4)
+    model.schema = mno.Schema(alpha=["a", "b", "c"], u=["load"], x=["x"], y=["T"])
+    with pytest.raises(ValueError, match="needs a, c, load, which are missing; give them"):
+        mno.read_for(model, values={"b": 1.0, "x": 0.5})

@@ -46,6 +46,7 @@ def test_layouts(shapes, sample_shape, channels):
         (ROWS | {"y": (3, 7)}, "S = 4 to match alpha"),
         (ROWS | {"u": None, "y": (4, 7, 7)}, "could be grouped .* or rows"),
         (ROWS | {"u": None, "alpha": None}, "both missing"),
+        (ROWS | {"x": None}, "x is missing; give the points"),
         (ROWS | {"u": (4, 0)}, "u is empty"),
         (ROWS | {"x": ()}, "x has shape"),
     ],

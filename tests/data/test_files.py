@@ -130,3 +130,8 @@ def test_missing_and_misnamed_arrays(path):
     save_renamed("alpha", "nu")
     with pytest.warns(UserWarning, match="no array alpha; ignoring 'nu'"):
         assert load_data(path).alpha is None
+
+
+def test_a_folder_is_no_data_file(tmp_path):
+    with pytest.raises(ValueError, match="is a folder; name the files in it"):
+        load_data(tmp_path)

@@ -45,7 +45,7 @@ def _add_space(sub: ArgumentParser, data: str) -> None:
     kind = checked(_range, "like NAME=LOW:HIGH")
     sub.add_argument("--range", metavar="NAME=LOW:HIGH", type=kind, help=what, **many)
     what = "hold a number or a label at this value"
-    sub.add_argument("--set", metavar="NAME=V", type=assignment, help=what, **many)
+    sub.add_argument("--set", metavar="NAME=VALUE", type=assignment, help=what, **many)
     what = "vary every input on its own, even if the runs did not"
     sub.add_argument("--independent", action="store_true", help=what)
     add_seed(sub)

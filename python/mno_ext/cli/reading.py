@@ -85,7 +85,7 @@ def add_files(
         nargs="+",
         action="extend",
         default=[],
-        help="fix an input or a coordinate; part several values by commas",
+        help="fix an input or a coordinate; separate several values by commas",
     )
     add_grid(sub.add_argument)
     add_reading(sub)

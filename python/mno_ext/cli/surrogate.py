@@ -51,7 +51,7 @@ def add_commands(subparsers: Any) -> None:
     add_numbers(sub, "--high", "its upper bound; write a negative list as --high=-1,-2")
     sub.add_argument(
         "--set",
-        metavar="NAME=V",
+        metavar="NAME=VALUE",
         type=checked(_named, "like NAME=VALUE"),
         nargs="+",
         action="extend",

@@ -83,7 +83,10 @@ def add_commands(subparsers: Any) -> None:
     sub.add_argument("--forget", action="store_true", help="with --start, let the old tasks go")
     sub.add_argument("--model", choices=NAMES, help="default: auto")
     sub.add_argument(
-        "--time", metavar="NAME", help="the system is causal and the same at all times along this"
+        "--time",
+        metavar="NAME",
+        help="this coordinate is time: learn one step of a causal system "
+        "that is the same at all times",
     )
     sub.add_argument(
         "--history", metavar="N", type=count, help="with --time, the states a step reads"

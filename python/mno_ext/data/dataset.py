@@ -90,7 +90,7 @@ class Dataset:
         *,
         alpha: Any = None,
         u: Any = None,
-        x: Any,
+        x: Any = None,
         y: Any = None,
         mask: Any = None,
         u_shape: Any = None,
@@ -104,6 +104,11 @@ class Dataset:
         check_bad_runs(bad_runs)
         if alpha is None and u is None:
             raise ValueError("alpha and u are both missing; at least one is needed")
+        if x is None:
+            raise ValueError(
+                "x is missing; give the points of y as (J, d). For outputs that are plain "
+                "numbers, give one point, x=[0], and y as (S, 1) or (S, 1, C)"
+            )
         split = real_arrays({"alpha": alpha, "u": u, "x": x, "y": y, "mask": mask})
         alpha, u, y = split.get("alpha", alpha), split.get("u", u), split.get("y", y)
         self._stored_ids: dict[str, tuple[int, Tensor]] = {}
@@ -142,9 +147,6 @@ class Dataset:
 
     def _shared_x(self) -> np.ndarray | None:
         return self.x.numpy() if self.shared_points else None
-
-    def alignment_to(self, schema: Schema) -> Alignment:
-        return self._regridding(schema).alignment
 
     def _regridding(self, schema: Schema) -> Regridding:
         has_meshes = self.runs is not None and self.runs.has_meshes

@@ -81,6 +81,9 @@ def load(path: str | os.PathLike[str], **own_modules: Any) -> Surrogate:
         return rebuild(json.loads(metadata[_KEY]), tensors, own_modules, LOADING_TOLERANCE)
     except KeyError as error:
         raise ValueError(f"cannot load the model {path}: {error} is missing or unknown") from error
+    except safetensors.SafetensorError as error:
+        cause = f"it is not a model file, or is damaged ({error})"
+        raise ValueError(f"cannot load the model {path}: {cause}") from error
     except _DAMAGE as error:
         raise ValueError(f"cannot load the model {path}: {error}") from error
 

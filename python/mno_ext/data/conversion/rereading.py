@@ -259,12 +259,21 @@ class _Reading:
     def _of(self, *roles: str) -> list[Spec]:
         return [spec for spec in self.specs if spec.role in roles]
 
-    def _lacking(self, name: str, role: str, others: Sequence[str] = ()) -> _Lacking:
+    def _lacking(self, names: Sequence[str], role: str) -> _Lacking:
         shown = [other for other, array in self.arrays.items() if array.listed and "@" not in other]
         holds = f"; there are {listed(shown)}" if shown else ""
-        more = f", and also {', '.join(others)}" * bool(others)
-        remedy = {"y": "it is an output"}.get(role, "give it in the data, or with --set")
-        return _Lacking(f"the model needs {name}, which is missing{more}; {remedy}{holds}")
+        verb, them = ("is", "it") if len(names) == 1 else ("are", "them")
+        remedy = f"give {them} in the data, or with --set"
+        if role == "y":
+            remedy = "it is an output" if len(names) == 1 else "they are outputs"
+        needs = f"the model needs {', '.join(names)}, which {verb} missing"
+        return _Lacking(f"{needs}; {remedy}{holds}")
+
+    def _require(self, absent: Mapping[str, Sequence[str]]) -> None:
+        """Name all the inputs that are absent, or else the outputs, or else the coordinates."""
+        for roles in (INPUTS, *(["y"], ["x"]) * self.needs_outputs):
+            if names := [name for role in roles for name in absent.get(role, ())]:
+                raise self._lacking(names, roles[0])
 
     def _find_arrays(
         self, catalog: Catalog, request: Request, gives: Mapping[str, Sequence[str]]
@@ -291,13 +300,11 @@ class _Reading:
             self.coordinates += given if role == "x" else ()
             if spec.name in request.labels:
                 self.labels[name] = request.labels[spec.name]
-        for role in (*INPUTS, *("y", "x") * self.needs_outputs):
-            if role in absent:
-                raise self._lacking(absent[role][0], role, absent[role][1:])
+        self._require(absent)
         unread = [name for name in self.schema.columns("x") if name not in self.coordinates]
         has_rows = any(ROW in spec.axis_names for spec in self._of("x"))
         if any(ROW in spec.axis_names for spec in self.specs) and not has_rows:
-            raise self._lacking(absent.get("x", ["a coordinate"])[0], "x")
+            raise self._lacking(absent.get("x", ["a coordinate"]), "x")
         for name in set(unread) - self.values.keys():
             if find_name(name, self._unread_columns()):
                 raise _Lacking(f"the table has a column {name}, unlike the training files")
@@ -351,7 +358,7 @@ class _Reading:
             )
             if len(own) == len(wanted) == 1 and not find_name(wanted[0], names):
                 names[wanted[0]], self.rename[own[0]] = names[own[0]], wanted[0]
-        found = []
+        found, lacking = [], dict[str, list[str]]()
         for role in ROLES[: 3 + self.needs_outputs]:
             for quantity in settable(self.schema, role):
                 if quantity is shape_of(self.schema):
@@ -361,11 +368,13 @@ class _Reading:
                 if str(quantity) in self.values:
                     continue
                 if absent := [name for name in wanted if not find_name(name, names)]:
-                    if role != "x" or (self.needs_outputs and quantity.made_up != 1):
-                        raise self._lacking(str(quantity) if absent == wanted else absent[0], role)
+                    if role != "x" or quantity.made_up != 1:
+                        name = str(quantity) if absent == wanted else absent[0]
+                        lacking.setdefault(role, []).append(name)
                     continue
                 found += [(role, names[find_name(name, names) or ""], quantity) for name in wanted]
                 self.coordinates += quantity.columns() if role == "x" else ()
+        self._require(lacking)
         rows = Axis(ROW if self.coordinates else "sample")
         for role, name, quantity in found:
             columns = Axis({"x": COORD, "y": CHANNEL}.get(role, "column"))

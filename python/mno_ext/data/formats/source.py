@@ -49,6 +49,11 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 def file_format(path: Path) -> str:
     """By the first bytes where they tell, because suffixes such as .mat and .h5 cover several."""
+    if path.is_dir():
+        raise ValueError(
+            f"{path}: is a folder; name the files in it, with a pattern like {path / '*.vtu'}. "
+            "`mno inspect` and `mno convert` make one data file of many"
+        )
     with path.open("rb") as file:
         head = file.read(520)
     suffix = path.suffix.lower()
