@@ -1,8 +1,8 @@
 """Files of each format version, which every later release must open. Never write them again.
 
 In each folder, the model is `fit(data, **OPTIONS)`, the checkpoint is that run stopped at
-step 22, and the prediction is the model's on the data. Later versions have a folder for each kind of
-model that they added; a prediction there is followed by its band, if it has one.
+step 22, and the prediction is the model's on the data. Later versions have a folder for each kind
+of model that they added; a prediction there is followed by its band, if it has one.
 """
 
 import shutil

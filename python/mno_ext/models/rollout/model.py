@@ -3,15 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ...data import Dataset
-from ...data.records import signals as timed
-from ...data.records.clock import Clock
-from ...data.records.retiming import timed_like
 from ...schema import Schema
 from .. import calls, hyperparameters
 from ..precision import check_precision
@@ -24,6 +20,10 @@ from .readout import Moments, Places
 from .stepper import Stepper, differences, frame_numbers, pushed, step_function
 from .tables import Code, Sizes, Start, Timing, Trained
 from .traced import Traced
+
+if TYPE_CHECKING:  # a program that only calls models does not import the data's modules
+    from ...data import Dataset
+    from ...data.records.clock import Clock
 
 MAX_STEPS = 10_000_000
 # A rollout holds about this many values of its states and of its steps' columns at a time.
@@ -127,24 +127,32 @@ class Rollout(Surrogate):
         return count
 
     @property
-    def clock(self) -> Clock:
+    def clock(self) -> "Clock":
         """The times of the signals' samples."""
+        from ...data.records.clock import Clock
+
         spacing = self.timing.interval / self.timing.samples
         return Clock(self.timing.origin + self.timing.delay * spacing, spacing)
 
     def _signal_axes(self) -> dict[int, tuple[str, int]]:
-        found = (timed.time_sensor(each, self.schema, self.timing.axis) for each in self.schema.u)
+        from ...data.records.signals import time_sensor
+
+        found = (time_sensor(each, self.schema, self.timing.axis) for each in self.schema.u)
         return {k: at for k, at in enumerate(found) if at and self.layout[k][1]}
 
     def schema_for(self, count: int | None) -> Schema:
         """That of records with so many samples."""
+        from ...data.records.signals import at_times
+
         quantities = list(self.schema.u)
         for index, at in self._signal_axes().items() if count else ():
-            quantities[index] = timed.at_times(quantities[index], *at, self.clock.times(count or 0))
+            quantities[index] = at_times(quantities[index], *at, self.clock.times(count or 0))
         return replace(self.schema, u=quantities)
 
-    def retimed(self, data: Dataset) -> tuple[Dataset, Schema]:
+    def retimed(self, data: "Dataset") -> tuple["Dataset", Schema]:
         """`data` on the model's clock, and the schema to which it can then be aligned."""
+        from ...data.records.retiming import timed_like
+
         data, count = timed_like(
             data, self.schema, self.timing.axis, self._signal_axes(), self.clock, self.timing.held
         )

@@ -1,14 +1,18 @@
 """A tensor of signals has no times. Its length can still show that they are not the model's."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
-from ...data.records.clock import Clock
 from ..spectral.grid import _is_plain
+
+if TYPE_CHECKING:
+    from ...data.records.clock import Clock
 
 FEWEST_TIMES, EVEN = 5, 0.05
 
 
-def check_rate(clock: Clock, samples: int, x: Tensor, axis: int) -> None:
+def check_rate(clock: "Clock", samples: int, x: Tensor, axis: int) -> None:
     """Refuse a sample for each time of x, if those are evenly closer than the clock's."""
     if x.shape[-2] < max(samples, FEWEST_TIMES) or not x.numel() or not _is_plain(x):
         return

@@ -16,7 +16,7 @@ from mno_ext.training.auto.job import Job, from_bytes, to_bytes
 from mno_ext.training.checkpoint import describe_data
 from mno_ext.training.history import History, Record
 from mno_ext.training.output_choice import wanted_kinds
-from mno_ext.training.rollout import bands, checks, kernel, knowledge, steps
+from mno_ext.training.rollout import bands, kernel, knowledge, skill, steps
 from mno_ext.training.rollout.blueprint import Blueprint
 from mno_ext.training.rollout.course import Course
 from mno_ext.training.rollout.held import Held, coded_for, hold, split_records
@@ -105,7 +105,7 @@ def fit_rollout(job: Job, given: str | Surrogate) -> tuple[Rollout, History]:
     if options.coverage is not None:
         bands.calibrate(model, data, split, set_aside, options.coverage)
     errors = course.validation.by_step()
-    is_useful = checks.check_skill(course, held, errors)
+    is_useful = skill.check_skill(course, held, errors)
     shown = sorted({0, *(10**k - 1 for k in range(1, 3) if 10**k < len(errors)), len(errors) - 1})
     listed = ", ".join(f"{100 * errors[k]:.3g}% after {k + 1}" for k in shown)
     job.say(
