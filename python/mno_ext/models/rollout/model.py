@@ -17,7 +17,7 @@ from . import quick, readout
 from .dense import Dense
 from .rates import check_rate
 from .readout import Moments, Places
-from .stepper import Stepper, differences, frame_numbers, pushed, step_function
+from .stepper import Inputs, Stepper, differences, frame_numbers, pushed, step_function
 from .tables import Code, Sizes, Start, Timing, Trained
 from .traced import Traced
 
@@ -38,14 +38,6 @@ PARTS = {
     "sizes": Sizes,
     "trained": Trained,
 }
-
-
-class Inputs(NamedTuple):
-    """Those of B records, as a step reads them."""
-
-    fixed: Tensor  # (B, columns)
-    signals: Tensor  # (B, N, columns)
-    first: Tensor  # (B, D): state 0
 
 
 class Block(NamedTuple):

@@ -53,6 +53,14 @@ def step_function(
     return step.of_rows if type(step) is Dense else call
 
 
+class Inputs(NamedTuple):
+    """Those of B records, as a step reads them."""
+
+    fixed: Tensor  # (B, columns)
+    signals: Tensor  # (B, N, columns)
+    first: Tensor  # (B, D): state 0
+
+
 class Stepper(NamedTuple):
     """A step's columns are the fixed inputs, a flag for each of the first steps, the signals'
     `differences` at its end, and the state's at its start. Those that reach back before the

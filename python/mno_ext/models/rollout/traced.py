@@ -1,7 +1,7 @@
 """A rollout as an exported program holds it: with `scan` for its loops, and NaN for its errors."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,9 @@ from torch.nn import functional as F
 from ..surrogate import Surrogate
 from . import readout
 from .readout import Moments, Places
-from .stepper import Stepper, frame_numbers, pushed, step_function
+from .stepper import Inputs, Stepper, frame_numbers, pushed, step_function
 
-if TYPE_CHECKING:
-    from .model import Inputs, Rollout
+Rollout = Any  # its module imports this one
 
 # The points of a field that are interpolated at a time. Each gathers hundreds of values.
 PIECE = 512
@@ -24,7 +23,7 @@ class Traced(Surrogate):
 
     physical_units = True
 
-    def __init__(self, rollout: "Rollout") -> None:
+    def __init__(self, rollout: Rollout) -> None:
         super().__init__(rollout.alpha_dim, rollout.u_dim, rollout.x_dim, rollout.channels)
         self.schema, self.scaling, self.training = rollout.schema, rollout.scaling, rollout.training
         self.advance, self.read = _Advance(rollout), _Read(rollout.places)
@@ -81,7 +80,7 @@ class Traced(Surrogate):
         end = rollout.last_step(samples)
         return is_valid & (steps >= rollout.timing.lead - slack) & (steps <= end + slack)
 
-    def _codes(self, inputs: "Inputs", steps: int) -> Tensor:
+    def _codes(self, inputs: Inputs, steps: int) -> Tensor:
         """(rows, B, D): the states up to number `steps`, each with its guess if it has one."""
         rollout, stepper, ages = self.rollout, self.advance.stepper(), torch.arange(steps)
         given = [ages]
@@ -114,7 +113,7 @@ class _Advance(nn.Module):
     points: Tensor
     numbers: Tensor | None
 
-    def __init__(self, rollout: "Rollout") -> None:
+    def __init__(self, rollout: Rollout) -> None:
         super().__init__()
         stepper = rollout.stepper()
         self.step, self.lags, self.young = rollout.step.exportable(), stepper.lags, stepper.young
