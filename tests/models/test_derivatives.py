@@ -122,3 +122,10 @@ def test_relu_has_a_first_derivative_only(own):
 def test_bad_orders(order):
     with pytest.raises(ValueError, match="order"):
         build().derivative(*inputs(), order)
+
+
+def test_the_general_route_works_in_inference_mode():
+    model, rows = mno.SeparableMNO(1, 1, 1, (2, 2, 2), 4, activation="gelu"), torch.rand(3, 1)
+    with torch.inference_mode():
+        found = mno.Surrogate.derivative(model, *rows.repeat(3, 1, 1), 1)
+    assert found.any() and torch.allclose(found, model.derivative(rows, rows, rows, 1), atol=1e-6)

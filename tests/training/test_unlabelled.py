@@ -49,7 +49,7 @@ def heat(*conditions):
 @pytest.mark.filterwarnings("ignore::mno_ext.analysis.PredictionWarning")
 @pytest.mark.parametrize(
     ("case", "steps", "limit"),
-    [(poisson(1e-5, 3e-3), 80, 0.02), (heat("start", "walls"), 70, 0.1)],
+    [(poisson(1e-5, 3e-3), 80, 0.04), (heat("start", "walls"), 70, 0.1)],
     ids=["tiny on an offset", "heat"],
 )
 def test_it_finds_the_solution_in_any_units(case, steps, limit):

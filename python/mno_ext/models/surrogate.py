@@ -176,6 +176,10 @@ class Surrogate(nn.Module):
         """
         orders, like = forward_mode.check_orders(order, self.x_dim), self._like()
         self._check_call(alpha, u, x, like.device)
+        if torch.is_inference_mode_enabled():  # in which torch 2.10 gives tangents of zero
+            with torch.inference_mode(False), torch.no_grad():
+                alpha, u, mask = (t if t is None else t.clone() for t in (alpha, u, mask))
+                return Surrogate.derivative(self, alpha, u, x.clone(), order, mask)
         affine = None if self.scaling is None else self.scaling.x
         slopes, steps = forward_mode.differentiate(
             lambda points: self.forward(alpha, u, points, mask=mask), x, orders, affine

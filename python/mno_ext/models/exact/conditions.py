@@ -153,6 +153,10 @@ class Conditions(nn.Module):
         names = formulas.names_in(condition.value)
         if not any(each.role == "x" or each.stop > each.start + 1 for each in names):
             return torch.zeros_like(x[..., 0])
+        if torch.is_inference_mode_enabled():  # in which torch 2.10 gives a gradient of zero
+            with torch.inference_mode(False):
+                alpha, u, x = (each if each is None else each.clone() for each in (alpha, u, x))
+                return self._derivative(condition, alpha, u, x, axes)
         gradient = torch.func.grad(
             lambda p: self._derivative(condition, alpha, u, p, axes[1:]).sum()
         )
