@@ -1,6 +1,5 @@
 """A rollout as a program. Tracing is slow, so most cases run the traceable module as it is."""
 
-import os
 import zipfile
 
 import numpy as np
@@ -104,7 +103,6 @@ def test_a_program_takes_records_of_any_length(model, tmp_path):
         assert not any(b"traced.py" in file.read(name) for name in file.namelist())
 
 
-@pytest.mark.skipif(not os.getenv("MNO_EXT_SLOW_TESTS"), reason="set MNO_EXT_SLOW_TESTS=1")
 def test_onnx_by_name_from_the_command(model, tmp_path, capsys):
     pytest.importorskip("onnxscript")
     mno.save(model, tmp_path / "model.safetensors")
