@@ -155,8 +155,8 @@ class Conditions(nn.Module):
             return torch.zeros_like(x[..., 0])
         if torch.is_inference_mode_enabled():  # in which torch 2.10 gives a gradient of zero
             with torch.inference_mode(False):
-                alpha, u, x = (each if each is None else each.clone() for each in (alpha, u, x))
-                return self._derivative(condition, alpha, u, x, axes)
+                alpha, u = (each if each is None else each.clone() for each in (alpha, u))
+                return self._derivative(condition, alpha, u, x.clone(), axes)
         gradient = torch.func.grad(
             lambda p: self._derivative(condition, alpha, u, p, axes[1:]).sum()
         )
