@@ -62,11 +62,12 @@ run_sanitizers() {
   # Without torch's caching allocator each tensor is its own allocation, so an overrun shows. The
   # package checks its own API calls, and CUDA's libraries make some that are meant to fail.
   for tool in memcheck racecheck synccheck; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 compute-sanitizer --tool $tool \
+    # In a subshell, since waiting for a pipeline that has ended gives only its last status.
+    (PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 compute-sanitizer --tool $tool \
       --error-exitcode 1 --report-api-errors no --kernel-name kns=mno \
       python3 -m pytest --verbose -p no:cacheprovider tests/kernels/test_{agreement,spectral_kernels}.py \
       -k "gpu and (separable or widths or narrow or grids or wide_layers) and not broadcasting" \
-      2>&1 | sed --unbuffered "s/^/$tool: /" &
+      2>&1 | sed --unbuffered "s/^/$tool: /") &
     running+=($!)
   done
   for tool in "${running[@]}"; do wait "$tool" || status=1; done
